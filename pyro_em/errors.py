@@ -1,0 +1,30 @@
+"""What the library raises and warns."""
+
+from typing import Any
+
+
+class IntractableError(RuntimeError):
+    """The chosen method cannot fit this model. The message names the site and the way out."""
+
+
+class DataError(ValueError):
+    """A site was given data that it cannot take."""
+
+    def __init__(self, site: str, problem: str) -> None:
+        super().__init__(site, problem)
+        self.site = site
+
+    def __str__(self) -> str:
+        return "site {!r}: {}".format(*self.args)
+
+
+class FitWarning(UserWarning):
+    """The fit is finite but suspect: it did not converge, or a component collapsed or emptied."""
+
+
+class FitInterrupted(KeyboardInterrupt):
+    """Ctrl-C during `fit`. The attribute `fit` is the best fit so far."""
+
+    def __init__(self, fit: Any) -> None:
+        super().__init__("interrupted; the best fit so far is this exception's attribute `fit`")
+        self.fit = fit

@@ -1,0 +1,83 @@
+"""A model, its data and the values fitted to them: what every analysis starts from."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .errors import IntractableError
+from .method import Options, Outcome
+from .planning import Plan, make_plan
+from .program import Program, Role, isolated
+from .program.loading import load_program, require_separate_rows
+
+
+@dataclass
+class Estimate:
+    """The state behind a `Fit`."""
+
+    program: Program  # on the training data; its parameters hold the initial values
+    outcome: Outcome
+    inference: str
+    options: Options
+    labels: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # pandas axes, by the argument's name
+    known_plan: Plan | None = None
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self.outcome.params
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        """The exact E-step on the training data, or None if the model has none."""
+        with isolated(0):
+            return self.known_plan or self._plan_or_none(self.program, self.options.weights)
+
+    @contextmanager
+    def on(self, args: tuple, model_kwargs: Mapping[str, Any] | None = None) -> Iterator[Program]:
+        """The model read on other data, or on the training data if none is given, in a scope that leaves no trace."""
+        with isolated(0):
+            if not args and model_kwargs is None:
+                yield self.program
+                return
+            self._rows_are_separate  # noqa: B018  # raises otherwise
+            kwargs = self.program.call.kwargs if model_kwargs is None else model_kwargs
+            reading = replace(self.program.reading, values=self.params)
+            roles = {site.name: "integrate" for site in self.program.sites if site.role is Role.INTEGRATED}
+            program = load_program(
+                self.program.call.model, args or self.program.call.args, kwargs, reading, roles, strict=False
+            )
+            if unknown := sorted(program.parameters.keys() - self.params.keys()):
+                raise ValueError(f"on this data the model has a parameter that was not fitted: {unknown[0]!r}")
+            yield program
+
+    def plan_for(self, program: Program) -> Plan | None:
+        """The exact E-step for a program that came from `on`."""
+        return self.plan if program is self.program else self._plan_or_none(program, None)
+
+    def pointwise(self, program: Program) -> Tensor:
+        """The log-likelihood of each row: exact where the model allows, otherwise by importance sampling."""
+        plan = self.plan_for(program)
+        return self.outcome.approximation.pointwise(program) if plan is None else plan.pointwise(self.params)[0]
+
+    def total(self, program: Program, pointwise: Tensor) -> float:
+        """The sum over rows, with the training data's weights."""
+        weights = self.options.weights if program is self.program else None
+        return float(pointwise.sum() if weights is None else torch.where(weights > 0, weights * pointwise, 0).sum())
+
+    def _plan_or_none(self, program: Program, weights: Tensor | None) -> Plan | None:
+        try:
+            return make_plan(program, weights)
+        except IntractableError:
+            if self.outcome.approximation is None:
+                raise
+            return None
+
+    @cached_property
+    def _rows_are_separate(self) -> bool:
+        require_separate_rows(self.program, self.params, "scoring other data")
+        return True

@@ -1,0 +1,33 @@
+"""Read a Pyro model into sites and dataflow. This is the only package that touches Pyro's private fields."""
+
+from .binding import Bound
+from .graph import Node, Replay, Value, ancestors, inputs_of
+from .program import Program, Unit, connected, record
+from .run import Call, Reading
+from .scope import default_dtype, isolated
+from .sites import MOST_STATES, Parameter, Plate, Role, Site
+from .tape import broadcast_shape, compact
+
+__all__ = [
+    "MOST_STATES",
+    "Bound",
+    "Call",
+    "Node",
+    "Parameter",
+    "Plate",
+    "Program",
+    "Reading",
+    "Replay",
+    "Role",
+    "Site",
+    "Unit",
+    "Value",
+    "ancestors",
+    "broadcast_shape",
+    "compact",
+    "connected",
+    "default_dtype",
+    "inputs_of",
+    "isolated",
+    "record",
+]

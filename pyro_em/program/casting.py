@@ -1,0 +1,74 @@
+"""Run a model in one floating-point type, with each tensor cast by the use that is made of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import operations
+from .graph import leaves, map_leaves
+
+
+class Casting(TorchFunctionMode):
+    """Cast float operands to `dtype`, integers used as numbers to floats, and floats used as indices to integers.
+
+    `substitutes` maps `id(tensor)` to a stand-in: that is how an `nn.Module` runs at values that it does not hold.
+    Operations purely in the default dtype are left in it, so that new parameters keep the type the user gave them.
+    """
+
+    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self.substitutes: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = operations.name_of(func)
+        if name in operations.METADATA:
+            return func(*args, **(kwargs or {}))
+        return self.dispatch(name, func, args, kwargs or {})
+
+    def dispatch(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """Cast the operands, then apply the operation."""
+        if self.substitutes:
+            args, kwargs = map_operands(lambda item: self.substitutes.get(id(item), item), args, kwargs)
+        types = {item.dtype for item in leaves((*args, *kwargs.values())) if isinstance(item, Tensor)}
+        if name in operations.NEED_INDICES and len(args) > (position := operations.NEED_INDICES[name]):
+            args = (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+        if self.dtype in types or torch.get_default_dtype() == self.dtype:
+            if name == "float":
+                func, args = Tensor.to, (args[0], self.dtype)
+            if types != {self.dtype} or name in ("to", "type"):
+                numeric = name in operations.NEED_FLOATS or (name in ("sub", "rsub") and torch.bool in types)
+                target = args[:1] if operations.is_in_place(name) else ()
+                args, kwargs = map_operands(lambda item: self._as_float(item, numeric), args[len(target) :], kwargs)
+                args = target + args
+        return self.apply(name, func, args, kwargs)
+
+    def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """Run an operation whose operands have been cast."""
+        return func(*args, **kwargs)
+
+    def _as_float(self, item: Any, numeric: bool) -> Any:
+        if isinstance(item, Tensor) and item.dtype != self.dtype and (numeric or item.is_floating_point()):
+            return self.apply("to", Tensor.to, (item, self.dtype), {})
+        return self.dtype if item is torch.float32 else item
+
+    def _as_index(self, item: Any) -> Any:
+        if not (isinstance(item, Tensor) and item.is_floating_point()):
+            return item
+        if (bad := item != item.round()).any():
+            row = int(torch.atleast_1d(bad).nonzero()[0, 0])
+            raise ValueError(
+                f"a column that the model uses as an index holds {item[bad][0].item()} in row {row}. An index must be "
+                "a whole number; to leave a label open, pass it as `obs=` and index with what `pyro.sample` returns."
+            )
+        return self.apply("long", Tensor.long, (item,), {})
+
+
+def map_operands(function: Callable[[Any], Any], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    """Positional and keyword arguments, with `function` applied to their leaves."""
+    if kwargs:
+        kwargs = dict(zip(kwargs, map_leaves(function, tuple(kwargs.values())), strict=True))
+    return map_leaves(function, args), kwargs

@@ -1,0 +1,84 @@
+"""Classes of torch operation, by name. An operation that is in none of them is still recorded and replayed."""
+
+import functools
+from collections.abc import Callable
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Questions about a tensor that do not look at its values.
+METADATA = _names("""
+    shape size dim ndim ndimension numel nelement dtype device layout stride len requires_grad requires_grad_ grad_fn
+    is_leaf is_floating_point is_complex is_contiguous is_cuda is_sparse is_meta is_nested is_mps is_mkldnn _cdata
+    _version data_ptr untyped_storage storage_offset element_size hash repr format names result_type set
+""")
+
+# A value leaves torch, so what follows may depend on it in ways that no graph shows.
+ESCAPES = _names("""
+    item bool_ int_ float_ index tolist numpy array contains equal allclose is_nonzero tensor nonzero unique
+""")
+
+# The position of the operand that lends only its shape or its dtype.
+SHAPE_ONLY = dict.fromkeys(
+    _names("""
+        zeros_like ones_like full_like empty_like rand_like randn_like new_zeros new_ones new_full new_empty new_tensor
+        new
+    """),
+    0,
+) | dict.fromkeys(_names("type_as expand_as view_as reshape_as to"), 1)
+
+COPIES = _names("clone contiguous detach data to type_as float double as_tensor cpu")
+ELEMENTWISE = COPIES | _names("""
+    add radd sub rsub mul rmul div rdiv true_divide pow rpow neg abs sqrt rsqrt square reciprocal exp expm1 log log1p
+    log2 log10 softplus sigmoid special_expit log_sigmoid logit tanh sin cos relu leaky_relu elu gelu silu clamp clip
+    clamp_min clamp_max maximum minimum where masked_fill lgamma xlogy logaddexp eq ne lt le gt ge and or xor invert
+    logical_and logical_or logical_not long int bool floor round sign remainder floordiv
+""")
+BROADCASTS = _names("expand expand_as broadcast_to")
+RESHAPES = _names("reshape view view_as reshape_as unsqueeze squeeze flatten unflatten")
+REARRANGEMENTS = _names("getitem transpose permute movedim swapaxes T mT t select narrow diagonal")
+
+# Operations on this many trailing dimensions of each operand, the leading ones being a batch.
+TRAILING = {
+    "one_hot": 0,
+    "diag_embed": 1,
+    **dict.fromkeys(_names("linalg_cholesky cholesky linalg_inv inverse linalg_solve_triangular tril triu"), 2),
+}
+# Operations along the dimensions named by an argument, with its position.
+ALONG = dict.fromkeys(_names("sum mean prod logsumexp softmax log_softmax cumsum flip"), 1) | {"take_along_dim": 2}
+
+PRODUCTS = _names("matmul rmatmul mm mv bmm dot linear einsum tensordot")
+# Operations that refuse integers or bools, although any user would read them as numbers.
+NEED_FLOATS = PRODUCTS | _names("""
+    mean std var quantile nanmean cov cdist norm linalg_norm linalg_vector_norm conv1d conv2d layer_norm batch_norm
+    binary_cross_entropy_with_logits binary_cross_entropy softmax log_softmax softplus linalg_solve linalg_lstsq
+""")
+# The position of the operand that must be whole numbers.
+NEED_INDICES = {
+    "getitem": 1,
+    "setitem": 1,
+    "gather": 2,
+    "index_select": 2,
+    "take": 1,
+    "take_along_dim": 1,
+    "one_hot": 0,
+    "embedding": 0,
+}
+
+
+@functools.lru_cache(maxsize=4096)
+def name_of(function: Callable) -> str:
+    """One name for `torch.add`, `Tensor.add` and `Tensor.__add__`. `bool(x)` is "bool_", apart from `x.bool()`."""
+    name = getattr(function, "__name__", "")
+    if name == "__get__":
+        return getattr(function.__self__, "__name__", "")  # type: ignore[attr-defined]
+    if name in ("__bool__", "__int__", "__float__"):
+        return name.strip("_") + "_"
+    return name.strip("_") if name.startswith("__") else name
+
+
+def is_in_place(name: str) -> bool:
+    """Whether the operation writes into its first argument."""
+    return name in ("setitem", "iand", "ior") or (name.endswith("_") and name not in ESCAPES)

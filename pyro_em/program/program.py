@@ -1,0 +1,273 @@
+"""A model, read once: its sites, its parameters and the dataflow between them."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import DataError
+from .casting import Casting
+from .graph import Replay, Value, inputs_of
+from .roles import reasons_to_integrate
+from .run import GAPS, Call, Reading, Run
+from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
+from .tape import Tape
+from .validation import validate
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Sites that are scored together: a row for each place in `plate`, or one row in all."""
+
+    sites: tuple[Site, ...]
+    plate: Plate | None
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.plate is None else self.plate.size
+
+
+class Program:
+    """One recorded run of a model."""
+
+    def __init__(self, call: Call, reading: Reading, dtype: torch.dtype = torch.float64) -> None:
+        self.call, self.tape = call, Tape(dtype)
+        with torch.no_grad():
+            run = Run(call, reading, self.tape)
+        self.sites: list[Site] = run.sites
+        self.parameters: dict[str, Parameter] = run.parameters
+        self.deterministic = run.deterministic
+        self.subsample_sizes = run.subsample_sizes
+        gappy = frozenset(site.name for site in self.sites if site.present is not None)
+        self.reading = replace(reading, parameters=run.parameters, values={}, gappy=gappy)
+        self.reasons: dict[str, str] = {}  # why each integrated site is not a parameter
+        self._arguments: dict[Site, dict[str, Value]] = {}
+
+    def value(self, tensor: Any) -> Any:
+        """The node behind one of the model's tensors, or its compact view if it is a constant."""
+        return self.tape.value(tensor)
+
+    def recorded(self, compute: Callable[[], Tensor]) -> Value:
+        """Record a further computation on the model's tensors."""
+        with torch.no_grad(), self.tape:
+            result = compute()
+        return self.value(result)
+
+    def arguments(self, site: Site) -> dict[str, Value]:
+        """Every tensor that the site's distribution holds, by its path."""
+        if site not in self._arguments:
+            held = holdings(site.distribution)
+            self._arguments[site] = {key: self.value(item) for key, item in held.items() if isinstance(item, Tensor)}
+        return self._arguments[site]
+
+    def inputs(self, site: Site) -> frozenset[str]:
+        """The parameters and latents that the site's log-density depends on, its own value among them."""
+        others = map(self.value, (site.value, site.mask, site.scale, site.component))
+        return inputs_of(*self.arguments(site).values(), *others)
+
+    def scope(self, site: Site) -> tuple[Site, ...]:
+        """The discrete latents that the site's log-density depends on, in the model's order."""
+        names = self.inputs(site) & self._order.keys()
+        return tuple(self.summed[position] for position in sorted(self._order[name] for name in names))
+
+    def over_states(
+        self, site: Site, outputs: Sequence[Value] | Replay, params: Mapping[str, Tensor] | None = None
+    ) -> list[Tensor]:
+        """Values under each state of the site's scope, each of shape (starts, *states, *compact shape).
+
+        `params` has a leading dimension of starts, and defaults to the initial values.
+        """
+        replay = outputs if isinstance(outputs, Replay) else Replay(outputs)
+        if params is None:
+            params = {name: parameter.value[None] for name, parameter in self.parameters.items()}
+        listed = [latent for latent in self.scope(site) if latent.num_states <= MOST_STATES]
+        held = {
+            other.name: other.value[tuple(map(slice, self.value(other.value).shape))][None]
+            for other in (self.sites if self.has_integrals else ())
+            if other.name in replay.inputs - params.keys() and other not in listed
+        }
+        return replay.over([{**held, **params}, *({latent.name: latent.spread(latent.states)} for latent in listed)])
+
+    def run(self, values: Mapping[str, Tensor], latents: Mapping[str, Tensor], call: Call | None = None) -> Run:
+        """Run the model itself, unrecorded. Call `log_prob` on the sites under the run's `mode`."""
+        return Run(call or self.call, replace(self.reading, values=values), Casting(self.tape.dtype), latents)
+
+    @cached_property
+    def summed(self) -> list[Site]:
+        """The discrete latents."""
+        return [site for site in self.sites if site.role is Role.SUMMED]
+
+    @cached_property
+    def _order(self) -> dict[str, int]:
+        return {site.name: position for position, site in enumerate(self.summed)}
+
+    @cached_property
+    def has_integrals(self) -> bool:
+        """Whether some latent is neither a parameter nor a short list of states."""
+        roles = {site.role for site in self.sites}
+        return Role.INTEGRATED in roles or any(site.num_states > MOST_STATES for site in self.summed)
+
+    @property
+    def free(self) -> dict[str, Parameter]:
+        """The parameters that are not held fixed."""
+        return {name: item for name, item in self.parameters.items() if name not in self.reading.fixed}
+
+    @cached_property
+    def priors(self) -> list[Site]:
+        """The sites outside the likelihood: priors, and a `pyro.factor` on the parameters alone, which is a penalty."""
+        latents = {site.name for site in self.sites if site.role in (Role.SUMMED, Role.INTEGRATED)}
+        observed = [site for site in self.sites if site.role is Role.OBSERVED]
+        data = [site for site in observed if not isinstance(site.distribution, dist.Unit)]
+        plates = {plate for site in data for plate in site.plates}
+        penalties = [
+            site
+            for site in observed
+            if isinstance(site.distribution, dist.Unit) and data and not site.loops
+            if plates.isdisjoint(site.plates) and latents.isdisjoint(self.inputs(site))
+        ]
+        return [site for site in self.sites if site.role is Role.MODE or site in penalties]
+
+    @cached_property
+    def units(self) -> list[Unit]:
+        """The likelihood's sites, split into independent sets of rows."""
+        priors = set(self.priors)
+        sites = [site for site in self.sites if site not in priors]
+        latents = {site.name for site in sites if site.role is not Role.OBSERVED}
+        groups = connected({site: [*(self.inputs(site) & latents), *site.loops[:1]] for site in sites})
+        merged: dict[Any, list[Site]] = {}
+        for group in groups:
+            common = set.intersection(*(set(site.plates) for site in group))
+            plate = max(common, key=lambda plate: (plate.dim < 0, plate.size, -plate.dim), default=None)
+            merged.setdefault((plate, group[0].loops[:1]) if plate else (None, group[0]), []).extend(group)
+        return [Unit(tuple(group), plate) for (plate, _), group in merged.items()]
+
+    @property
+    def row_plate(self) -> Plate | None:
+        """The plate of the rows, if all of them are in one."""
+        return self.units[0].plate if len(self.units) == 1 else None
+
+    @property
+    def rows(self) -> int:
+        """The number of independent rows."""
+        return sum(unit.rows for unit in self.units)
+
+    def take(self, rows: Tensor | slice) -> Call:
+        """The call with only these rows of each argument that has rows.
+
+        Nothing is promised of a model that holds data of its own or reduces over rows: compare before relying on it.
+        """
+
+        def cut(item: Any) -> Any:
+            if type(item) is dict:
+                return {key: cut(entry) for key, entry in item.items()}
+            if isinstance(item, Tensor) and self.rows in item.shape:
+                return item[(slice(None),) * item.shape.index(self.rows) + (rows,)]
+            return item
+
+        return replace(self.call, args=tuple(map(cut, self.call.args)), kwargs=cut(dict(self.call.kwargs)))
+
+    @cached_property
+    def named_arguments(self) -> dict[str, Any]:
+        """The call's arguments, by the names that the model gives them."""
+        model = self.call.model
+        signature = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+        names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names += [f"argument_{position}" for position in range(len(names), len(self.call.args))]
+        return dict(zip(names, self.call.args, strict=False)) | dict(self.call.kwargs)
+
+    def argument_holding(self, tensor: Tensor) -> str | None:
+        """Words for the argument that this tensor is a view of."""
+        address = tensor.untyped_storage().data_ptr()
+        for name, item in self.named_arguments.items():
+            if isinstance(item, Tensor) and item.untyped_storage().data_ptr() == address:
+                return f"the argument {name!r}"
+        return None
+
+    def argument_with_gaps(self) -> str | None:
+        """Words for the arguments that hold NaN."""
+        names = [name for name, item in self.named_arguments.items() if isinstance(item, Tensor) and item.isnan().any()]
+        return "from " + " or ".join(map(repr, names)) if names else None
+
+
+def record(
+    call: Call, reading: Reading | None = None, roles: Mapping[str, str] | None = None, strict: bool = True
+) -> Program:
+    """Read a model: settle the role of each site, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
+    reading = replace(reading or Reading(), gappy=None, labels=frozenset())
+    program = Program(call, reading)
+    reasons = reasons_to_integrate(program)
+    continuous = {site.name for site in program.sites if site.role is Role.INTEGRATED}
+    for name, role in (roles or {}).items():
+        if (strict and name not in continuous | reading.modes) or role not in ("mode", "integrate"):
+            raise ValueError(
+                f"roles={{{name!r}: {role!r}}}: give 'mode' or 'integrate' for a continuous latent site; "
+                f"this model has {sorted(continuous) or 'none'}"
+            )
+        if role == "mode":
+            reasons.pop(name, None)
+        else:
+            reasons[name] = "is marked 'integrate' in `roles`"
+    modes, labels = continuous - reasons.keys(), _used_gaps(program)
+    if modes or labels:
+        known = {**reading.parameters, **program.parameters}
+        program = Program(call, replace(reading, parameters=known, modes=reading.modes | modes, labels=labels))
+    program.reasons = reasons
+    validate(program)
+    return program
+
+
+def _used_gaps(program: Program) -> frozenset[str]:
+    """The partly observed sites whose value the model goes on to use. They become latents with known entries."""
+    gappy = [site for site in program.sites if site.present is not None]
+    used = frozenset().union(program.tape.escaped, *map(program.inputs, program.sites)) if gappy else frozenset()
+    labels = [site for site in gappy if site.name + GAPS in used]
+    for site in labels:
+        if not support_of(site.distribution).is_discrete or not math.isfinite(site.num_states):
+            raise DataError(
+                site.name,
+                "some values are missing, and a later site uses them as a covariate. "
+                "Only a site with a finite list of states can be used so: drop those rows, or fill them in.",
+            )
+    return frozenset(site.name for site in labels)
+
+
+def holdings(item: Any, path: str = "") -> dict[str, Any]:
+    """The tensors, plain values and types that make up a distribution, through its parts and transforms."""
+    if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
+        parts = dict(enumerate(item))
+    elif isinstance(item, torch.nn.Module):
+        parts = dict(item.named_parameters())
+    elif isinstance(item, torch.distributions.Distribution | torch.distributions.Transform):
+        inverse = isinstance(item, torch.distributions.transforms._InverseTransform)
+        parts = {key: part for key, part in vars(item).items() if key != "_cached_x_y" and (inverse or key != "_inv")}
+    else:
+        return {path: item}
+    found = {f"{path}.type": type(item)}
+    for key, part in parts.items():
+        found |= holdings(part, f"{path}.{key}" if path else str(key))
+    return found
+
+
+def connected(links: Mapping[Any, Sequence]) -> list[list]:
+    """Group the keys that share a link, directly or through others, keeping their order."""
+    parent: dict[Any, Any] = {}
+
+    def root(item: Any) -> Any:
+        while parent.setdefault(item, item) != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    for key, shared in links.items():
+        for link in shared:
+            parent[root(("link", link))] = root(("key", key))
+    groups: dict[Any, list] = {}
+    for key in links:
+        groups.setdefault(root(("key", key)), []).append(key)
+    return list(groups.values())

@@ -1,0 +1,83 @@
+"""Decide which continuous latents are parameters with a prior, and which must be integrated out."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from . import operations
+from .graph import Node, ancestors, inputs_of, leaves
+from .sites import Role, Site, base_constraint, support_of
+
+if TYPE_CHECKING:
+    from .program import Program
+
+_SELECTS = operations.RESHAPES | operations.REARRANGEMENTS | operations.BROADCASTS | operations.COPIES
+_GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
+# With fewer rows than this, a dimension of that size may as well be one of components.
+_FEW_ROWS = 12
+
+
+def reasons_to_integrate(program: "Program") -> dict[str, str]:
+    """For each continuous latent that must not be maximised, why. The joint mode would send its variance to 0."""
+    latents = {site.name: site for site in program.sites if site.role is Role.INTEGRATED}
+    if not latents:
+        return {}
+    observed = [site for site in program.sites if site.role is Role.OBSERVED]
+    plates = {plate.name for site in observed for plate in site.plates if plate.name}
+    plates |= {name for site in observed for name, _ in site.loops}
+    rows = {max(site.shape) for site in observed if site.shape}
+    parents = {name: inputs_of(*program.arguments(site).values()) & latents.keys() for name, site in latents.items()}
+    chained = {n for name in latents for p in parents[name] for g in parents[p] for n in (name, p, g)}
+    scales = set(program.parameters) | {name for name, site in latents.items() if not _is_real(site)}
+    picked, multiplied = _uses(program, observed, rows, scales)
+
+    reasons = {}
+    for name, site in latents.items():
+        shared = [plate for plate in [*(p.name for p in site.plates), *(n for n, _ in site.loops)] if plate in plates]
+        spreads = [value for key, value in program.arguments(site).items() if key.split(".")[-1] != "loc"]
+        if shared:
+            reasons[name] = f"shares the plate {shared[0]!r} with an observation"
+        elif site.in_markov or name in chained:
+            reasons[name] = "is part of a chain"
+        elif fitted := sorted(inputs_of(*spreads)):
+            reasons[name] = f"has a prior whose spread depends on {fitted[0]!r}"
+        elif name in picked and isinstance(site.distribution, _GAUSSIAN):
+            reasons[name] = "is Gaussian and picked by a data column"
+        elif name in multiplied and _is_real(site):
+            reasons[name] = f"is multiplied by {multiplied[name]!r}, which is itself fitted"
+        elif any(size in rows and size >= _FEW_ROWS for size in site.shape):
+            reasons[name] = "has a value for each row"
+    return reasons
+
+
+def _is_real(site: Site) -> bool:
+    return base_constraint(support_of(site.distribution)) is constraints.real
+
+
+def _uses(
+    program: "Program", observed: list[Site], rows: set[int], scales: set[str]
+) -> tuple[set[str], dict[str, str]]:
+    """The inputs that a data column indexes, and those that a fitted scale multiplies."""
+    picked: set[str] = set()
+    multiplied: dict[str, str] = {}
+    discrete = {site.name for site in program.sites if site.role is Role.SUMMED}
+    for node in ancestors(value for site in observed for value in program.arguments(site).values()):
+        if node.name in ("getitem", "index_select", "gather"):
+            indices = [item for item in leaves(node.args[1:]) if isinstance(item, Tensor)]
+            if any(size in rows and len(index.unique()) < index.numel() for index in indices for size in index.shape):
+                picked |= inputs_of(node.args[0])
+        elif node.name in operations.PRODUCTS or node.name == "mul":
+            factors = node.operands()[:2]
+            for latent, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+                fitted = inputs_of(other) - discrete
+                if isinstance(latent, Node) and fitted and fitted <= scales:
+                    multiplied[_origin(latent).name] = min(fitted)
+    return picked, multiplied
+
+
+def _origin(node: Node) -> Node:
+    while node.name in _SELECTS and node.args and isinstance(node.args[0], Node):
+        node = node.args[0]
+    return node

@@ -1,0 +1,326 @@
+"""Run a model once, and collect its parameters and sites."""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import constraints, transform_to
+
+from ..data import convert
+from ..errors import DataError
+from .casting import Casting
+from .scope import plates_indexed_by, unhandled, whole_statements
+from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
+from .tape import Tape, broadcast_shape, compact
+
+
+@dataclass(frozen=True)
+class Call:
+    """A model and its arguments."""
+
+    model: Callable[..., Any]
+    args: tuple = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    subsamples: Mapping[str, Tensor] = field(default_factory=dict)  # by plate; any other plate is taken whole
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a run is told beforehand, by the user or by an earlier run."""
+
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)  # known already, so the store is not asked
+    values: Mapping[str, Tensor] = field(default_factory=dict)  # to use in place of the parameters' own
+    fixed: frozenset[str] = frozenset()
+    modes: frozenset[str] = frozenset()  # latent sites to read as parameters
+    labels: frozenset[str] = frozenset()  # partly observed discrete sites whose value the model goes on to use
+    gappy: frozenset[str] | None = None  # observed sites with NaN; None to look
+
+
+class Run(Messenger):
+    """One run of a model. Under a `Tape` it is recorded; under plain `Casting` its latents take the given values."""
+
+    def __init__(self, call: Call, reading: Reading, mode: Casting, latents: Mapping[str, Tensor] | None = None):
+        super().__init__()
+        self.reading, self.mode, self.latents = reading, mode, latents or {}
+        self.parameters: dict[str, Parameter] = {}
+        self.sites: list[Site] = []
+        self.deterministic: dict[str, Tensor] = {}
+        self.subsample_sizes: dict[str, tuple[int, int]] = {}  # plate name to its size and the size of its subsample
+        self._handed: dict[str, Tensor] = {}
+
+        def indices(name: str, size: int, subsample_size: int | None) -> Tensor:
+            if subsample_size is not None and subsample_size < size:
+                self.subsample_sizes[name] = size, subsample_size
+            return call.subsamples[name] if name in call.subsamples else _all_indices(size)
+
+        try:
+            with (
+                unhandled(),
+                pyro.validation_enabled(False),
+                plates_indexed_by(indices),
+                whole_statements(),
+                self,
+                mode,
+            ):
+                call.model(*call.args, **call.kwargs)
+        except ValueError as error:
+            if site := re.match(r"Shape mismatch inside plate.* at site (.*) dim", str(error)):
+                raise DataError(site[1], f"{error}. Check the data's shape, and `.to_event()` on vectors.") from None
+            raise
+
+    def _input(self, name: str, value: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+        if isinstance(self.mode, Tape) and name not in self.reading.fixed:
+            return self.mode.watch(name, value, shape)
+        return value.expand(value.shape if shape is None else shape)
+
+    def _adopt(self, parameter: Parameter) -> Tensor:
+        """Note a parameter, and return the value that the model is to use."""
+        name, value = parameter.name, self.reading.values.get(parameter.name, parameter.value)
+        if value.shape != parameter.value.shape:
+            raise ValueError(f"{name!r} has shape {tuple(parameter.value.shape)}, but was given {tuple(value.shape)}")
+        self.parameters[name] = replace(parameter, value=value)
+        self._handed[name] = self._input(name, value)
+        return self._handed[name]
+
+    def _pyro_param(self, msg: dict) -> None:
+        name, init = msg["name"], msg["args"][1] if len(msg["args"]) > 1 else None
+        with torch._C.DisableTorchFunction():
+            if name not in self.parameters:
+                self._adopt(self.reading.parameters.get(name) or self._declared(msg, init))
+            leaf, value = self.parameters[name].leaf, self._handed[name]
+            if isinstance(init, torch.nn.Parameter):  # the module goes on to use its own tensor
+                self.mode.substitutes[id(init)], value = value, init
+            else:
+                value.unconstrained = lambda: leaf  # type: ignore[attr-defined]  # plates ask for it
+        msg["value"], msg["done"] = value, True
+
+    def _declared(self, msg: dict, init: Any) -> Parameter:
+        name, store = msg["name"], pyro.get_param_store()
+        if isinstance(init, torch.nn.Parameter):
+            msg["fn"](*msg["args"], **msg["kwargs"])
+            return Parameter(name, init.detach().to(self.mode.dtype, copy=True), constraints.real, init)
+
+        def initial() -> Tensor:
+            # A copy, because the store would train the caller's tensor, which may be a slice of the data.
+            with Casting(self.mode.dtype):
+                value = torch.as_tensor(
+                    self.reading.values.get(name) if init is None else init() if callable(init) else init
+                )
+            keep = value.is_floating_point() and torch.get_default_dtype() != self.mode.dtype
+            return value.detach().to(value.dtype if keep else torch.get_default_dtype(), copy=True)
+
+        declares = init is not None or name in self.reading.values
+        try:
+            value = msg["fn"](*((name, initial) if declares else (name,)), **msg["kwargs"])
+        except KeyError:
+            if declares:
+                raise
+            raise ValueError(
+                f"parameter {name!r} has no initial value: give it one in the model or in `init=`"
+            ) from None
+        constraint = store._constraints.get(name, msg["kwargs"]["constraint"])
+        leaf = value.unconstrained()
+        value = transform_to(constraint)(leaf.detach().to(self.mode.dtype, copy=True))
+        return Parameter(name, value, constraint, leaf)
+
+    def _pyro_sample(self, msg: dict) -> None:
+        if msg["infer"].get("_deterministic"):
+            self.deterministic[msg["name"]] = msg["value"]
+            return
+        if not hasattr(msg["fn"], "batch_shape"):
+            raise TypeError(f"site {msg['name']!r} is drawn from {msg['fn']!r}, which is not a torch distribution")
+        value = msg["value"]
+        if value is not None and not isinstance(value, Tensor):
+            value = torch.as_tensor(convert(value))
+        site = _describe(msg, value)
+        self.sites.append(site)
+        msg["value"] = self._draw(site) if value is None else self._observe(site, msg["infer"].get("obs_mask"))
+        msg["done"] = True
+
+    def _draw(self, site: Site) -> Tensor:
+        shape = site.shape + tuple(site.distribution.event_shape)
+        support = support_of(site.distribution)
+        site.role = Role.SUMMED if support.is_discrete else Role.INTEGRATED
+        with torch._C.DisableTorchFunction():
+            if site.name in self.reading.modes:
+                site.role = Role.MODE
+                known = self.reading.parameters.get(site.name)
+                site.value = self._adopt(known or Parameter(site.name, _typical(site, shape, self.mode.dtype), support))
+            elif site.name in self.latents:
+                site.value = self.latents[site.name].expand(shape)
+            elif site.role is Role.SUMMED and site.num_states <= MOST_STATES:
+                site.value = self._input(site.name, site.spread(site.states[:1])[0], shape)
+            else:
+                batch = len(site.shape) - site.event_rank
+                one = _inside(site.distribution, self.mode.dtype).expand(shape)[(slice(1),) * batch]
+                site.value = self._input(site.name, one.contiguous(), shape)
+        return site.value
+
+    def _observe(self, site: Site, obs_mask: Tensor | None) -> Tensor:
+        given, value = site.value, site.value
+        if isinstance(site.distribution, torch.distributions.MixtureSameFamily):
+            self._split_mixture(site)
+        base = site.distribution
+        event_dim = len(base.event_shape)
+        gappy = self.reading.gappy
+        with torch._C.DisableTorchFunction():
+            if site.name in gappy if gappy is not None else value.sum().isnan():
+                site.present = ~value.isnan()
+            if obs_mask is not None:
+                site.split = True
+                obs_mask = obs_mask.bool()[(..., *[None] * (site.event_rank + event_dim))]
+                site.present = obs_mask if site.present is None else obs_mask & site.present
+            if site.present is not None:
+                inside = _inside(base, self.mode.dtype)
+                filler = compact(inside).flatten()[0] if not event_dim else inside[(0,) * (inside.dim() - event_dim)]
+        if site.present is not None:
+            value = torch.where(site.present, value, filler.to(value.dtype))
+        site.value = value
+        if site.name in self.reading.labels:
+            site.label = value
+            return self._draw(site)
+        if not value.is_floating_point() and not isinstance(base, torch.distributions.Categorical):
+            site.value = value.to(self.mode.dtype)
+        if site.present is None:
+            return given
+        with torch._C.DisableTorchFunction():  # watched, to learn whether the model uses the gaps
+            return self._input(site.name + GAPS, value)
+
+    def _split_mixture(self, site: Site) -> None:
+        """Put a site for the hidden class before the observation, whose distribution becomes the components'."""
+        mixture = site.distribution
+        batch = len(site.shape) - site.event_rank
+        inner = tuple(Plate(dim, size) for dim, size in enumerate(site.shape[batch:]) if size > 1)
+        site.plates += inner
+        hidden = replace(site, distribution=mixture.mixture_distribution, mask=None, hidden=True)
+        self.sites.insert(-1, hidden)
+        site.component = self._draw(hidden)
+        site.distribution, site.mask, rank = _peel(mixture.component_distribution, site.mask, 0)
+        site.shape += tuple(mixture.event_shape[:rank])
+        site.scale = _append_dims(site.scale, rank)
+        site.event_rank += rank
+        site.component_rank = rank
+
+
+GAPS = " (gaps)"
+
+
+@functools.lru_cache(maxsize=4)
+def _cached_indices(size: int) -> Tensor:
+    with torch._C.DisableTorchFunction():
+        return torch.arange(size)
+
+
+def _all_indices(size: int) -> Tensor:
+    if _cached_indices(size)._version:  # a model wrote into its plate's indices
+        _cached_indices.cache_clear()
+    return _cached_indices(size)
+
+
+def _append_dims(tensor: Any, count: int) -> Any:
+    return tensor[(..., *[None] * count)] if count and isinstance(tensor, Tensor) else tensor
+
+
+def _peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
+    """The distribution inside its wrappers, their masks joined, and the dimensions that `to_event` took."""
+    if isinstance(mask, bool):
+        mask = None if mask else torch.tensor(False)
+    if isinstance(fn, torch.distributions.Independent):
+        count = fn.reinterpreted_batch_ndims
+        return _peel(fn.base_dist, _append_dims(mask, count), rank + count)
+    if isinstance(fn, MaskedDistribution):
+        return _peel(fn.base_dist, fn._mask if mask is None else mask & fn._mask, rank)
+    if isinstance(fn, ExpandedDistribution):
+        return _peel(fn.base_dist, mask, rank)
+    return fn, mask, rank
+
+
+def _describe(msg: dict, value: Tensor | None) -> Site:
+    name, fn, frames = msg["name"], msg["fn"], msg["cond_indep_stack"]
+    base, mask, rank = _peel(fn, msg["mask"], 0)
+    event, batch = tuple(fn.event_shape), tuple(fn.batch_shape)
+    given = batch + event if value is None else tuple(value.shape)
+    mismatch = f"the data has shape {given}, but the distribution has batch shape {batch} and event shape {event}"
+    if math.prod(given) == 0 and not isinstance(base, dist.Unit):
+        raise DataError(name, f"the data has shape {given}, so there are no rows to fit")
+    # An event of size 1 stretches to any length, unless it would swallow the rows. Pyro's HMMs rely on that.
+    stretches = len(given) > len(event) or not batch or hasattr(base, "duration")
+    ends = zip(reversed(given), reversed(event), strict=False)
+    if len(given) < len(event) or any(have != want and not (want == 1 and stretches) for have, want in ends):
+        raise DataError(name, f"{mismatch}. Reshape the data, or change `.to_event()`.")
+    try:
+        whole = broadcast_shape(given, batch + event)
+        shape = whole[: len(whole) - len(base.event_shape)]
+        shape = shape if mask is None else broadcast_shape(shape, mask.shape)
+    except ValueError:
+        masked = "" if mask is None else f" and a mask of shape {tuple(mask.shape)}"
+        raise DataError(name, f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
+    declared = {frame.dim: frame.name for frame in frames if frame.vectorized}
+    sizes = dict(enumerate(shape[: len(shape) - rank], rank - len(shape)))
+    if declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items()):
+        raise DataError(
+            name,
+            f"{mismatch}, which broadcast to {whole}: more dimensions than the site has plates. "
+            "If a column has shape (N, 1), pass it as (N,); if a row is a vector, use `.to_event(1)`.",
+        )
+    return Site(
+        name,
+        Role.OBSERVED,
+        base,
+        value,  # type: ignore[arg-type]  # a latent's is filled in when it is drawn
+        shape,
+        rank,
+        tuple(Plate(dim, size, declared.get(dim, "")) for dim, size in sizes.items() if size > 1 or dim in declared),
+        tuple((frame.name, frame.counter) for frame in frames if not frame.vectorized),
+        mask,
+        _append_dims(msg["scale"], rank),
+        in_markov="_markov_scope" in msg["infer"],
+    )
+
+
+def _inside(distribution: Any, dtype: torch.dtype) -> Tensor:
+    """Some value in the support, at little cost."""
+    support = support_of(distribution)
+    if distribution.has_enumerate_support and not distribution.event_shape:
+        return torch.zeros((), dtype=torch.long if isinstance(distribution, torch.distributions.Categorical) else dtype)
+    if support.is_discrete:
+        return (
+            distribution.sample()
+            if distribution.event_shape
+            else torch.tensor(getattr(support, "lower_bound", 0), dtype=dtype)
+        )
+    try:
+        transform = transform_to(support)
+    except NotImplementedError:
+        return distribution.sample()
+    return transform(torch.full(transform.inverse_shape(distribution.event_shape), 0.1, dtype=dtype))
+
+
+def _typical(site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A start for a parameter with a prior: the median of a few draws, which differs between components."""
+    support = support_of(site.distribution)
+    transform = transform_to(support)
+    try:
+        draws = site.distribution.expand(site.shape).sample((15,)).to(dtype)
+    except NotImplementedError:  # an improper prior
+        return _inside(site.distribution, dtype).expand(shape).clone()
+    free = transform.inv(draws).median(0).values
+    # Vague priors such as Gamma(0.001, 0.001) draw values that no fit could leave.
+    limit = (
+        5.0
+        if any(
+            (getattr(site.distribution, name, free.new_ones(())) < 1).any()
+            for name in ("concentration", "concentration0")
+        )
+        else math.inf
+    )
+    return transform(free.nan_to_num().clamp(-limit, limit))

@@ -1,0 +1,162 @@
+"""What one run of a model consists of: parameters, sites and plates."""
+
+import enum
+import itertools
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints, transform_to
+
+# Above this, the states of one site are not listed.
+MOST_STATES = 2**16
+
+
+class Role(enum.Enum):
+    """What a fit does with a site."""
+
+    OBSERVED = "observed"
+    SUMMED = "summed out"
+    MODE = "a parameter with a prior"
+    INTEGRATED = "integrated out"
+
+
+@dataclass(frozen=True, order=True)
+class Plate:
+    """A dimension along which a site's entries are independent. Plates of one position and size are the same."""
+
+    dim: int
+    size: int
+    name: str = field(compare=False, default="")  # empty where the model declared none
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Something to fit: a `pyro.param`, a weight of a module, or a latent site that has the role of a parameter."""
+
+    name: str
+    value: Tensor  # constrained
+    constraint: constraints.Constraint
+    leaf: Tensor | None = None  # the unconstrained tensor in the param store or the module
+
+    def nudged(self, value: Tensor, generator: torch.Generator) -> Tensor:
+        """An interior value near this one, with no two entries alike, at which coincidences do not hold."""
+        transform = transform_to(self.constraint)
+        free = transform.inv(value).nan_to_num(0.0, 5.0, -5.0)
+        if base_constraint(self.constraint) is not constraints.real and self.constraint.event_dim < 2:
+            free = free.clamp(-8, 8) if value.min() >= 0 and value.max() <= 1 else free
+        noise = 0.05 + 0.1 * torch.rand(free.shape, generator=generator, dtype=free.dtype)
+        if self.constraint.event_dim == 2:  # a fixed step off the diagonal could swamp a small matrix
+            return transform(
+                free * (1 + noise)
+                + noise * free.diagonal(0, -2, -1).amin(-1)[..., None, None].exp().clamp(max=1) / free.shape[-1]
+            )
+        return transform(free + noise)
+
+    def write(self, value: Tensor) -> None:
+        """Put a constrained value into the leaf, in place, so that modules and optimisers see it."""
+        if self.leaf is not None:
+            leaf = self.leaf.detach()
+            edge = -math.log(torch.finfo(leaf.dtype).tiny)  # an infinity would give SVI NaN gradients
+            free = transform_to(self.constraint).inv(value).nan_to_num(math.nan, edge, -edge)
+            leaf.copy_(torch.where(leaf.isinf() & (free.abs() == edge), leaf, free))
+
+
+@dataclass(eq=False)
+class Site:
+    """One sample statement, with `to_event`, `mask` and `expand` peeled off its distribution.
+
+    Its tensors are the model's own; `Program.value` gives the dataflow behind them.
+    """
+
+    name: str
+    role: Role
+    distribution: Any
+    value: Tensor
+    shape: tuple[int, ...]  # of the log-density, before the dimensions of `to_event` are summed
+    event_rank: int  # how many of those come from `to_event`
+    plates: tuple[Plate, ...]  # in order of `dim`; a `dim` of 0 or more is among those of `to_event`
+    loops: tuple[tuple[str, int], ...] = ()  # sequential plates, outermost first, with the iteration
+    mask: Tensor | None = None  # broadcasts to `shape`
+    scale: Tensor | float = 1.0  # broadcasts to `shape`
+    present: Tensor | None = None  # where an observation, or a partly known label, is not missing
+    label: Tensor | None = None  # the values of a partly known latent, where present
+    component: Tensor | None = None  # the hidden class of an observed MixtureSameFamily
+    component_rank: int = 0  # dimensions of `shape` to the right of that class
+    hidden: bool = False  # the class of a MixtureSameFamily: no statement of the model draws it
+    split: bool = False  # written with `obs_mask`, so Pyro calls the latent part "<name>_unobserved"
+    in_markov: bool = False
+
+    def axis(self, plate: Plate) -> int:
+        """The position of a plate in `shape`."""
+        return len(self.shape) - self.event_rank + plate.dim
+
+    def pick(self, tensor: Tensor, event_dim: int) -> Tensor:
+        """An argument of the distribution, for the hidden class if there is one."""
+        if self.component is None:
+            return tensor
+        dim = -1 - self.component_rank - event_dim
+        index = self.component[(..., *[None] * -dim)]
+        return torch.take_along_dim(tensor[(None,) * (index.dim() - tensor.dim())], index, dim).squeeze(dim)
+
+    def log_prob(self) -> Tensor:
+        """The distribution's own log-density of each entry, before mask and scale."""
+        if self.component is None:
+            return self.distribution.log_prob(self.value)
+        padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
+        return self.pick(self.distribution.log_prob(padded), 0)
+
+    @cached_property
+    def num_states(self) -> int | float:
+        """How many values a discrete latent can take at one place in its plates; infinite if they cannot be listed."""
+        if self._listed is None:
+            return math.inf
+        return len(self._listed) ** math.prod(self._joint_shape)
+
+    @cached_property
+    def states(self) -> Tensor:
+        """Those values, along dimension 0. Under `to_event` they are all the combinations."""
+        assert self._listed is not None
+        if not self._joint_shape:
+            return self._listed
+        choices = torch.tensor(list(itertools.product(range(len(self._listed)), repeat=math.prod(self._joint_shape))))
+        return self._listed[choices.view(-1, *self._joint_shape)]
+
+    def spread(self, states: Tensor) -> Tensor:
+        """Values of the latent, along dimension 0, with a dimension of size 1 for each of its plates."""
+        return states.reshape(len(states), *[1] * (len(self.shape) - len(self._joint_shape)), *states.shape[1:])
+
+    @property
+    def _joint_shape(self) -> tuple[int, ...]:
+        return () if self.hidden else self.shape[len(self.shape) - self.event_rank :]
+
+    @cached_property
+    def _listed(self) -> Tensor | None:
+        if not self.distribution.has_enumerate_support:
+            return None
+        with torch._C.DisableTorchFunction():
+            try:
+                values = self.distribution.enumerate_support(expand=False)
+            except NotImplementedError:  # a Binomial whose total differs by row
+                return None
+            values = values.reshape(len(values), *self.distribution.event_shape)
+            return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
+
+
+def base_constraint(constraint: Any) -> Any:
+    """A constraint without the wrappers that only group or mix its entries."""
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    return constraint
+
+
+def support_of(distribution: Any) -> Any:
+    """The support of a distribution; the real line if it does not say."""
+    try:
+        support = distribution.support
+    except NotImplementedError:
+        return constraints.real
+    return constraints.real if support is None or constraints.is_dependent(support) else support

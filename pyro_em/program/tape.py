@@ -1,0 +1,262 @@
+"""Record the dataflow from parameters and latents as a model runs.
+
+A discrete latent is handed to the model with its true shape, but with one state repeated over its plates at stride 0.
+Operations that treat the repeats alike are computed on one of them, so `covs[z]` costs one matrix, not one a row.
+The graph is therefore exact for latents that are constant over their plates, which is all that enumeration asks.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import operations
+from .casting import Casting, map_operands
+from .graph import Node, Value, inputs_of, leaves
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A view with size 1 along every dimension that only repeats itself."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
+
+
+def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
+    """As `torch.broadcast_shapes`, which is slow and imports SymPy. Shapes that clash raise `ValueError`."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for dim in range(-len(shape), 0):
+            if result[dim] == 1:
+                result[dim] = shape[dim]
+            elif shape[dim] not in (1, result[dim]):
+                raise ValueError(f"shapes {' and '.join(str(tuple(shape)) for shape in shapes)} do not broadcast")
+    return tuple(result)
+
+
+class Tape(Casting):
+    """A torch mode that keeps a node for each tensor computed from a watched one.
+
+    A write through an alias is not followed; the check of each plan against the model finds that out.
+    """
+
+    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
+        super().__init__(dtype)
+        self.escaped: dict[str, str] = {}  # input name to the operation that took its value into Python
+        self.random: str | None = None  # an operation that gave a parameter or latent a random value, such as dropout
+        self._nodes: dict[int, tuple[Tensor, Node]] = {}  # holding the tensor keeps its id from being reused
+
+    def watch(self, name: str, value: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+        """Make `value` an input of the graph, and return it for the model's use, repeated to `shape`."""
+        return self._bind(value.detach().expand(value.shape if shape is None else shape), Node(name, value.shape))
+
+    def value(self, tensor: Any) -> Any:
+        """The node behind a tensor of the model, or its compact view if it is a constant."""
+        if not isinstance(tensor, Tensor):
+            return tensor
+        entry = self._nodes.get(id(self.substitutes.get(id(tensor), tensor)))
+        return compact(tensor) if entry is None else entry[1]
+
+    def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        if name in operations.SHAPE_ONLY and len(args) > (position := operations.SHAPE_ONLY[name]):
+            lender = args[position]
+            if id(lender) in self._nodes:
+                args = (*args[:position], lender.new_empty(()).expand(lender.shape), *args[position + 1 :])
+        items = list(leaves((*args, *kwargs.values())))
+        for bounds in [item for item in items if type(item) is slice]:
+            self._escape("a slice", (bounds.start, bounds.stop, bounds.step))
+        if not any(id(item) in self._nodes for item in items):
+            return func(*args, **kwargs)
+        if name in operations.ESCAPES:
+            self._escape(name.rstrip("_"), items)
+            return func(*args, **kwargs)
+        if "dropout" in name and kwargs.get("training", True) and kwargs.get("p", 1):
+            self.random = name
+        if operations.is_in_place(name):
+            return self._write(name, func, args, kwargs)
+        if name == "broadcast_tensors":
+            return tuple(map(self._broadcast, items, func(*args)))
+        if name in operations.BROADCASTS:
+            return self._broadcast(args[0], func(*args, **kwargs))
+        if name in ("detach", "data"):
+            return args[0]  # EM maximises the likelihood itself, whichever way gradients are told to flow
+        if name == "view" and not isinstance(args[-1], torch.dtype):
+            func = Tensor.reshape  # our repeats have strides that the model's own tensor would not have
+        tensors = [item for item in items if isinstance(item, Tensor)]
+        if any(0 in tensor.stride() for tensor in tensors):
+            result = self._apply_compactly(name, func, args, kwargs, tensors)
+            if result is not None:
+                return result
+        return self._record(name, func, args, kwargs, func(*args, **kwargs), items)
+
+    def _bind(self, tensor: Tensor, node: Node) -> Tensor:
+        self._nodes[id(tensor)] = tensor, node
+        return tensor
+
+    def _escape(self, how: str, items: Sequence) -> None:
+        self.escaped |= dict.fromkeys(inputs_of(*map(self.value, items)), how)
+
+    def _record(self, name: str, func: Callable, args: tuple, kwargs: dict, result: Any, items: Sequence) -> Any:
+        """Keep an operation on its operands at full size."""
+        if isinstance(result, Tensor) and id(result) in self._nodes:
+            return result
+        symbols = map_operands(self._full, args, kwargs)
+        if isinstance(result, Tensor):
+            return self._bind(result, Node(name, result.shape, func, *symbols))
+        if isinstance(result, tuple | list) and all(isinstance(part, Tensor) for part in result):
+            whole = Node(name, (), func, *symbols)
+            for position, part in enumerate(result):
+                self._bind(part, Node("output", part.shape, operator.getitem, (whole, position)))
+        elif result is not NotImplemented:
+            self._escape(name, items)
+        return result
+
+    def _full(self, item: Any) -> Any:
+        return self._widened(item, item.shape) if id(item) in self._nodes else item
+
+    def _widened(self, tensor: Tensor, shape: Sequence[int]) -> Value:
+        value = self.value(tensor)
+        if value.shape == tuple(shape):
+            return value
+        return Node("expand", shape, Tensor.expand, (value, shape)) if isinstance(value, Node) else value.expand(shape)
+
+    def _broadcast(self, source: Tensor, result: Tensor) -> Tensor:
+        if id(source) not in self._nodes:
+            return result
+        node = self.value(source)
+        return self._bind(result, _reshaped(node, (1,) * (result.dim() - source.dim()) + node.shape))
+
+    def _write(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """Turn a write into a new value, which takes the place of the target."""
+        target = args[0]
+        before = target.clone() if id(target) not in self._nodes else self._bind(target.detach(), self.value(target))
+        if name == "setitem":
+            pure: Callable | None = _assigned
+        elif name in ("copy_", "fill_"):
+            name, pure, args = "setitem", _assigned, (target, ..., args[1])
+        else:
+            name = name.rstrip("_") if name.endswith("_") else name[1:]
+            pure = getattr(Tensor, name, None) or getattr(Tensor, f"__{name}__", None)
+        if pure is None:
+            self._escape(name, args)
+            return func(*args, **kwargs)
+        rest, kwargs = map_operands(lambda item: before if item is target else item, args[1:], kwargs)
+        after = self.dispatch(name if name != "setitem" else "assign", pure, (before, *rest), kwargs)
+        target.data = after
+        self._bind(target, self.value(after))
+        return None if func is Tensor.__setitem__ else target
+
+    def _apply_compactly(
+        self, name: str, func: Callable, args: tuple, kwargs: dict, tensors: list[Tensor]
+    ) -> Tensor | None:
+        """Compute an operation once for all the repeats in its operands, if it is known to treat them alike."""
+        first = args[0] if args else None
+        if name in operations.ELEMENTWISE and (name != "where" or len(args) + len(kwargs) == 3):
+            batch = broadcast_shape(
+                *(tensor.shape for tensor in (tensors[:1] if name in operations.COPIES else tensors))
+            )
+            return self._on_batch(name, func, args, kwargs, dict.fromkeys(map(id, tensors), 0), batch)
+        if not isinstance(first, Tensor):
+            return None
+        if name == "getitem" and len(tensors) > 1:
+            return self._look_up(func, first, args[1] if type(args[1]) is tuple else (args[1],))
+        if name in operations.RESHAPES | operations.REARRANGEMENTS and id(first) in self._nodes:
+            return self._view(name, func, args, kwargs)
+        if name in operations.TRAILING:
+            cores = dict.fromkeys(map(id, tensors), operations.TRAILING[name]) if len(args) + len(kwargs) < 4 else {}
+            if (
+                name == "diag_embed"
+                and len(args) + len(kwargs) > 1
+                or name == "one_hot"
+                and len(args) + len(kwargs) < 2
+            ):
+                return None
+        elif name in operations.ALONG:
+            position = operations.ALONG[name]
+            dims = args[position] if len(args) > position else kwargs.get("dim")
+            dims = list(dims) if isinstance(dims, tuple | list) else [dims]
+            if not dims or not all(type(dim) is int for dim in dims) or not first.dim():
+                return None
+            cores = dict.fromkeys(map(id, tensors), first.dim() - min(dim % first.dim() for dim in dims))
+        elif name == "linear" or (name == "matmul" and len(args) == 2 and args[1].dim() <= 2):
+            cores = {id(tensor): tensor.dim() for tensor in tensors} | {id(first): 1}
+        elif name == "matmul" and first.dim() >= 2:
+            cores = dict.fromkeys(map(id, tensors), 2)
+        else:
+            return None
+        if not cores or (len(cores) < len(tensors) and len(set(cores.values())) > 1):
+            return None
+        batch = broadcast_shape(*(tensor.shape[: tensor.dim() - cores[id(tensor)]] for tensor in tensors))
+        return self._on_batch(name, func, args, kwargs, cores, batch)
+
+    def _small(self, item: Any, core: int) -> tuple[Any, Any]:
+        """An operand, and its symbol, without its repeats except in the last `core` dimensions."""
+        lead = item.dim() - core
+        shape = (*self.value(item).shape[:lead], *item.shape[lead:])
+        return item.as_strided(shape, item.stride()), self._widened(item, shape)
+
+    def _run_small(self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict) -> tuple[Tensor, Node]:
+        items = {id(item): item for item in leaves((*args, *kwargs.values()))}
+        pairs = {key: self._small(items[key], core) for key, core in cores.items()}
+        small, small_kwargs = map_operands(lambda item: pairs[id(item)][0] if id(item) in pairs else item, args, kwargs)
+        symbols = map_operands(lambda item: pairs[id(item)][1] if id(item) in pairs else item, args, kwargs)
+        result = func(*small, **small_kwargs)
+        return result, Node(name, result.shape, func, *symbols)
+
+    def _on_batch(
+        self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict[int, int], batch: tuple[int, ...]
+    ) -> Tensor:
+        result, node = self._run_small(name, func, args, kwargs, cores)
+        return self._bind(result.expand(batch + result.shape[len(batch) :]), node)
+
+    def _look_up(self, func: Callable, table: Tensor, index: tuple) -> Tensor | None:
+        """`table[index]`, where some of the index are tensors of integers."""
+        picks = [position for position, item in enumerate(index) if isinstance(item, Tensor)]
+        plain = all(isinstance(item, Tensor | slice | None) or item is ... for item in index)
+        if any(type(item) is int for item in index):
+            # An integer is a basic index to torch: it is applied first, and does not part the tensors around it.
+            basic = tuple(slice(None) if isinstance(item, Tensor) else item for item in index)
+            if any(index[position].dtype == torch.bool for position in picks):
+                return None
+            rest = tuple(slice(None) if type(i) is slice or i is None else i for i in index if type(i) is not int)
+            return self.apply("getitem", func, (self.apply("getitem", func, (table, basic), {}), rest), {})
+        if not picks or not plain or any(index[position].dtype != torch.long for position in picks):
+            return None
+        if any(index[position] is table or not index[position].dim() for position in picks) and len(picks) > 1:
+            return None
+        cores = {id(index[position]): 0 for position in picks} | {id(table): table.dim()}
+        result, node = self._run_small("getitem", func, (table, index), {}, cores)
+        batch = broadcast_shape(*(index[position].shape for position in picks))
+        start = 0
+        if picks[-1] - picks[0] == len(picks) - 1:
+            after = index[picks[-1] + 1 :]
+            trailing = any(item is ... for item in index[: picks[0]])
+            start = result.dim() - len(after) - len(batch) if trailing else picks[0]
+        return self._bind(result.expand(result.shape[:start] + batch + result.shape[start + len(batch) :]), node)
+
+    def _view(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Tensor:
+        source, result = args[0], func(*args, **kwargs)
+        node, shape = self.value(source), compact(result).shape
+        if name in operations.RESHAPES:
+            if math.prod(shape) == math.prod(node.shape) and result.data_ptr() == source.data_ptr():
+                return self._bind(result, _reshaped(node, shape))
+        elif result.numel() * math.prod(node.shape) == source.numel() * math.prod(shape):  # every repeat is kept
+            small, small_node = self._run_small(name, func, args, kwargs, {id(source): 0})
+            if small.shape == shape:
+                return self._bind(result, small_node)
+        return self._record(name, func, args, kwargs, result, args)
+
+
+def _reshaped(node: Node, shape: Sequence[int]) -> Node:
+    return node if node.shape == tuple(shape) else Node("reshape", shape, Tensor.reshape, (node, tuple(shape)))
+
+
+def _assigned(target: Tensor, index: Any, value: Any) -> Tensor:
+    """`target[index] = value` as a new tensor, in a form that `vmap` takes."""
+    places = torch.arange(target.numel()).reshape(target.shape)[index]
+    value = torch.as_tensor(value).to(target.dtype).expand(places.shape)
+    return target.flatten().index_put((places.flatten(),), value.flatten()).reshape(target.shape)

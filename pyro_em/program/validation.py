@@ -1,0 +1,121 @@
+"""Refuse bad data before any work is done on it, naming the site and the first bad row."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..errors import DataError
+from .casting import map_operands
+from .graph import Node, ancestors, inputs_of
+from .sites import Role, Site, base_constraint, support_of
+
+if TYPE_CHECKING:
+    from .program import Program
+
+
+def validate(program: "Program") -> None:
+    """Raise `ValueError` for data or initial values that the model cannot take."""
+    for parameter in program.parameters.values():
+        if parameter.value.isnan().any() or not _within(parameter.constraint, parameter.value):
+            raise ValueError(
+                f"parameter {parameter.name!r} starts outside its constraint, {parameter.constraint}, or at NaN. "
+                "Change its initial value; if that is computed from data with gaps, use `nanmean` or the like."
+            )
+    for site in program.sites:
+        if site.role is Role.OBSERVED or site.label is not None:
+            _check_observation(program, site)
+    for site in program.sites:
+        _check_covariates(program, site)
+
+
+def _within(constraint: Any, value: Tensor) -> bool:
+    if constraint is constraints.real or constraint.check(value).all():
+        return True
+    inner = base_constraint(constraint)  # an estimate may lie on an open bound
+    return (
+        hasattr(inner, "lower_bound") and not hasattr(inner, "upper_bound") and bool((value >= inner.lower_bound).all())
+    )
+
+
+def first_row(program: "Program", site: Site, bad: Tensor) -> str:
+    """Words for the first place where `bad`, which broadcasts to the site's shape, holds."""
+    if not site.shape:
+        return "its only row"
+    plate = program.row_plate
+    axis = site.axis(plate) if plate in site.plates else 0
+    return f"row {int(bad.expand(site.shape).movedim(axis, 0).nonzero()[0, 0])}"
+
+
+def _check_observation(program: "Program", site: Site) -> None:
+    value = site.value if site.label is None else site.label
+    support = support_of(site.distribution)
+    inner = base_constraint(support)
+    if not value.numel() or isinstance(program.value(value), Node):
+        return
+    if inner is constraints.real and value.sum().isfinite():
+        return
+    event_dim = len(site.distribution.event_shape)
+    bad = value.isinf()
+    bad = bad.flatten(-event_dim).any(-1) if event_dim else bad
+    # Grey levels under a Bernoulli are the custom in VAEs, and their log-density is well defined.
+    lenient = inner is constraints.boolean and program.has_integrals
+    if site.component is None or not any(isinstance(bound, Tensor) for bound in vars(inner).values()):
+        if not any(inputs_of(program.value(bound)) for bound in vars(inner).values()):
+            bad = bad | ~(constraints.unit_interval if lenient else support).check(value.double())
+    if site.present is not None and not event_dim:
+        bad = bad & site.present
+    if not bad.any():
+        return
+    bad = bad.expand(site.shape)
+    mask = program.value(site.mask)
+    if isinstance(mask, Tensor):
+        if not (bad & mask).any():  # padding: it is never scored, but it must not reach an index or a logarithm
+            good = value.expand(site.shape + value.shape[value.dim() - event_dim :])[~bad][:1]
+            site.value = torch.where(bad[(..., *[None] * event_dim)], good[0] if len(good) else 0, value)
+            return
+        bad = bad & mask
+    found = value.expand(site.shape + value.shape[value.dim() - event_dim :])[bad][0]
+    raise DataError(site.name, f"{first_row(program, site, bad)} holds {found.tolist()}, {_remedy(site, value, found)}")
+
+
+def _remedy(site: Site, value: Tensor, found: Tensor) -> str:
+    if found.isinf().any():
+        return "which is not finite. Drop it, or mark it as missing with NaN."
+    inner = base_constraint(support_of(site.distribution))
+    text = f"which a {type(site.distribution).__name__} cannot give (its support is {inner})."
+    top = 1 if inner is constraints.boolean else getattr(inner, "upper_bound", None)
+    if inner.is_discrete and isinstance(top, int):
+        seen = value if site.present is None else value[site.present.expand(value.shape)]
+        if seen.min() >= 1 and seen.max() == top + 1:
+            return f"{text} The codes seem to start at 1: subtract 1."
+    return f"{text} Correct it, or mark it as missing with NaN."
+
+
+def _check_covariates(program: "Program", site: Site) -> None:
+    """NaN may stand in a covariate only where the site is masked; there it is zeroed, to keep gradients finite."""
+    arguments = list(program.arguments(site).values())
+    nodes = ancestors(arguments)
+    constants = [item for node in nodes for item in node.operands() if isinstance(item, Tensor)]
+    constants += [item for item in arguments if isinstance(item, Tensor)]
+    faulty = [item for item in constants if item.is_floating_point() and not item.sum().isfinite()]
+    faulty = [item for item in faulty if item.isnan().any() or program.argument_holding(item)]
+    if not faulty:
+        return
+    log_prob = program.recorded(site.log_prob)
+    (result,) = program.over_states(site, [log_prob])
+    bad = result.isnan() if any(item.isnan().any() for item in faulty) else ~result.isfinite()
+    bad = bad.flatten(0, len(program.scope(site))).any(0)
+    for mask in (program.value(site.mask), site.present if not site.distribution.event_shape else None):
+        bad = bad & mask if isinstance(mask, Tensor) else bad
+    if bad.any():
+        holder = program.argument_holding(faulty[0]) or program.argument_with_gaps() or "computed in the model"
+        raise DataError(
+            site.name,
+            f"a covariate ({holder}) is NaN or infinite in {first_row(program, site, bad)}. "
+            "Only observations may be missing: drop the row, fill the covariate in, or mask the site there.",
+        )
+    cleaned = {id(item): item.nan_to_num(0.0, torch.inf, -torch.inf) for item in faulty}
+    for node in nodes:
+        node.args, node.kwargs = map_operands(lambda item: cleaned.get(id(item), item), node.args, node.kwargs)
