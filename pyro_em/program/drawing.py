@@ -1,0 +1,99 @@
+"""Run a model or a guide with its latents really drawn, alone or for many inputs at once."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.poutine import runtime
+from pyro.poutine.enum_messenger import EnumMessenger
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .casting import Casting
+from .run import Call, Reading, Run, _inside
+from .sites import Role, Site, support_of
+
+Pick = Callable[[Site], Tensor]
+
+
+class Drawn(Run):
+    """A run whose latents come from `latents`, or else from `pick`. With `redraw`, its observations do too."""
+
+    def __init__(
+        self, call: Call, reading: Reading, mode: Casting, latents: Mapping[str, Tensor], pick: Pick, redraw: bool = False
+    ) -> None:
+        self.pick, self.redraw = pick, redraw
+        super().__init__(call, reading, mode, latents)
+
+    def _draw(self, site: Site) -> Tensor:
+        if site.name in self.reading.modes:
+            return super()._draw(site)
+        site.role = Role.SUMMED if support_of(site.distribution).is_discrete else Role.INTEGRATED
+        if site.name in self.latents:
+            site.value = self.latents[site.name].expand(value_shape(site)).contiguous()
+        else:
+            site.value = self.pick(site)
+        return site.value
+
+    def _observe(self, site: Site, obs_mask: Tensor | None) -> Tensor:
+        if not self.redraw or isinstance(site.distribution, dist.Unit):
+            return super()._observe(site, obs_mask)
+        whole = not site.value.is_floating_point() and support_of(site.distribution).is_discrete
+        site.value = self.pick(site)
+        return site.value.long() if whole else site.value  # the model may go on to index with it
+
+
+def value_shape(site: Site) -> tuple[int, ...]:
+    """The shape of a site's value."""
+    return site.shape if site.hidden else site.shape + tuple(site.distribution.event_shape)
+
+
+def expanded(site: Site) -> Any:
+    """The site's distribution, with an entry for each place in its plates."""
+    distribution = site.distribution
+    return distribution if tuple(distribution.batch_shape) == site.shape else distribution.expand(site.shape)
+
+
+def unpadded(site: Site) -> Tensor:
+    """An observed value with something scorable under its mask, where padding such as -1 may stand."""
+    if site.mask is None or site.distribution.event_shape or site.role is not Role.OBSERVED:
+        return site.value
+    return torch.where(site.mask, site.value, _inside(site.distribution, site.value.dtype).to(site.value.dtype))
+
+
+def enumerating() -> bool:
+    """Whether the Pyro loss that is running the guide sums discrete sites out."""
+    return any(isinstance(handler, EnumMessenger) for handler in runtime._PYRO_STACK)
+
+
+def mapped(
+    function: Callable[[dict[str, Tensor]], dict[Any, Tensor]], inputs: Mapping[str, Tensor], randomness: str = "same"
+) -> dict[Any, Tensor]:
+    """Apply `function` along the first dimension of `inputs`: under `vmap` where that works, else one by one."""
+    count = len(next(iter(inputs.values()))) if inputs else 1
+    if count > 1:
+        with suppress(RuntimeError), warnings.catch_warnings():  # a fault of the model's own recurs below
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(function, randomness=randomness)(dict(inputs))
+    results = [function({name: values[index] for name, values in inputs.items()}) for index in range(count)]
+    if count == 1:
+        return {key: value.unsqueeze(0) for key, value in results[0].items()}
+    return {key: torch.stack([result[key] for result in results]) for key in results[0]}
+
+
+class FreshNoise(TorchFunctionMode):
+    """Let samplers that fill a blank tensor draw anew for each entry of a `vmap`. `zero` is batched by that map."""
+
+    FILLS = frozenset({"normal_", "uniform_", "exponential_", "cauchy_"})
+
+    def __init__(self, zero: Tensor) -> None:
+        super().__init__()
+        self.zero = zero
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if getattr(func, "__name__", "") in self.FILLS:
+            args = (args[0] + self.zero.to(args[0].dtype), *args[1:])
+        return func(*args, **(kwargs or {}))
