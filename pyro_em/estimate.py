@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .em.fingerprint import Planned, fingerprint
 from .errors import IntractableError
 from .method import Options, Outcome
 from .planning import Plan, make_plan
-from .program import Program, Role, isolated
-from .program.loading import load_program, require_separate_rows
+from .posteriors import Posterior
+from .program import Call, Program, Role, isolated, record
+from .program.loading import load_program, require_separate_rows, site_reducing_rows
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Estimate:
     options: Options
     labels: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # pandas axes, by the argument's name
     known_plan: Plan | None = None
+    _last: Planned | None = None
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -44,7 +47,6 @@ class Estimate:
             if not args and model_kwargs is None:
                 yield self.program
                 return
-            self._rows_are_separate  # noqa: B018  # raises otherwise
             kwargs = self.program.call.kwargs if model_kwargs is None else model_kwargs
             reading = replace(self.program.reading, values=self.params)
             roles = {site.name: "integrate" for site in self.program.sites if site.role is Role.INTEGRATED}
@@ -53,11 +55,32 @@ class Estimate:
             )
             if unknown := sorted(program.parameters.keys() - self.params.keys()):
                 raise ValueError(f"on this data the model has a parameter that was not fitted: {unknown[0]!r}")
+            if self._reducing_site and not self._is_training_data(program):
+                require_separate_rows(self.program, self.params, "scoring other data")
             yield program
 
     def plan_for(self, program: Program) -> Plan | None:
         """The exact E-step for a program that came from `on`."""
         return self.plan if program is self.program else self._plan_or_none(program, None)
+
+    def exact_posterior(self, program: Program) -> Posterior:
+        """The true posterior, after a fit by EM."""
+        plan = self.plan_for(program)
+        assert plan is not None
+        return plan.posterior(self.params)
+
+    def plan_for_guide(
+        self, args: tuple, kwargs: dict, subsamples: Mapping[str, Tensor]
+    ) -> tuple[Plan, Any, torch.dtype]:
+        """What an `ExactGuide` asks for. Pyro's tools call it again and again on the same data, so the last is kept."""
+        with isolated(0), torch.no_grad():
+            call = Call(self.program.call.model, args, kwargs, subsamples)
+            if self._last is None or not self._last.serves(call):
+                with self.on(args, kwargs) as program:
+                    self._last = Planned(
+                        make_plan(record(replace(program.call, subsamples=subsamples), program.reading)), call
+                    )
+            return self._last.plan, self.params, torch.float64
 
     def pointwise(self, program: Program) -> Tensor:
         """The log-likelihood of each row: exact where the model allows, otherwise by importance sampling."""
@@ -78,6 +101,8 @@ class Estimate:
             return None
 
     @cached_property
-    def _rows_are_separate(self) -> bool:
-        require_separate_rows(self.program, self.params, "scoring other data")
-        return True
+    def _reducing_site(self) -> str | None:
+        return site_reducing_rows(self.program, self.params)
+
+    def _is_training_data(self, program: Program) -> bool:
+        return fingerprint(program)[0] == fingerprint(Program(self.program.call, program.reading))[0]

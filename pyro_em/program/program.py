@@ -199,7 +199,7 @@ def record(
     call: Call, reading: Reading | None = None, roles: Mapping[str, str] | None = None, strict: bool = True
 ) -> Program:
     """Read a model: settle the role of each site, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
-    reading = replace(reading or Reading(), gappy=None, labels=frozenset())
+    reading = replace(reading or Reading(), gappy=None, labels=frozenset(), padded=frozenset())
     program = Program(call, reading)
     reasons = reasons_to_integrate(program)
     continuous = {site.name for site in program.sites if site.role is Role.INTEGRATED}
@@ -217,8 +217,10 @@ def record(
     if modes or labels:
         known = {**reading.parameters, **program.parameters}
         program = Program(call, replace(reading, parameters=known, modes=reading.modes | modes, labels=labels))
+    if padded := validate(program):
+        program = Program(call, replace(program.reading, padded=padded, gappy=None))
+        validate(program)
     program.reasons = reasons
-    validate(program)
     return program
 
 

@@ -32,6 +32,11 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     subsamples: Mapping[str, Tensor] = field(default_factory=dict)  # by plate; any other plate is taken whole
 
+    def converted(self) -> "Call":
+        """With arrays as tensors, and the caller's tensors as they are."""
+        args = tuple(convert(item, copy=False) for item in self.args)
+        return replace(self, args=args, kwargs={name: convert(item, copy=False) for name, item in self.kwargs.items()})
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -42,6 +47,7 @@ class Reading:
     fixed: frozenset[str] = frozenset()
     modes: frozenset[str] = frozenset()  # latent sites to read as parameters
     labels: frozenset[str] = frozenset()  # partly observed discrete sites whose value the model goes on to use
+    padded: frozenset[str] = frozenset()  # observed sites with values under their mask that cannot be scored
     gappy: frozenset[str] | None = None  # observed sites with NaN; None to look
 
 
@@ -179,6 +185,9 @@ class Run(Messenger):
                 site.split = True
                 obs_mask = obs_mask.bool()[(..., *[None] * (site.event_rank + event_dim))]
                 site.present = obs_mask if site.present is None else obs_mask & site.present
+            if site.name in self.reading.padded:
+                kept = _append_dims(site.mask, event_dim)
+                site.present = kept if site.present is None else kept & site.present
             if site.present is not None:
                 inside = _inside(base, self.mode.dtype)
                 filler = compact(inside).flatten()[0] if not event_dim else inside[(0,) * (inside.dim() - event_dim)]

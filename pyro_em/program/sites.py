@@ -46,15 +46,14 @@ class Parameter:
         """An interior value near this one, with no two entries alike, at which coincidences do not hold."""
         transform = transform_to(self.constraint)
         free = transform.inv(value).nan_to_num(0.0, 5.0, -5.0)
-        if base_constraint(self.constraint) is not constraints.real and self.constraint.event_dim < 2:
-            free = free.clamp(-8, 8) if value.min() >= 0 and value.max() <= 1 else free
         noise = 0.05 + 0.1 * torch.rand(free.shape, generator=generator, dtype=free.dtype)
-        if self.constraint.event_dim == 2:  # a fixed step off the diagonal could swamp a small matrix
-            return transform(
-                free * (1 + noise)
-                + noise * free.diagonal(0, -2, -1).amin(-1)[..., None, None].exp().clamp(max=1) / free.shape[-1]
-            )
-        return transform(free + noise)
+        if self.constraint.event_dim == 2:  # off the diagonal, a step must be small beside the diagonal
+            least = free.diagonal(0, -2, -1).amin(-1)[..., None, None].exp().clamp(max=1)
+            return transform(free + noise * least / free.shape[-1])
+        if base_constraint(self.constraint) is constraints.real:
+            return value + noise * (min(float(value.abs().max()), 1.0) or 1.0) if value.numel() else value
+        bounded = self.constraint is constraints.simplex or hasattr(base_constraint(self.constraint), "upper_bound")
+        return transform((free.clamp(-8, 8) if bounded else free) + noise)
 
     def write(self, value: Tensor) -> None:
         """Put a constrained value into the leaf, in place, so that modules and optimisers see it."""
@@ -108,6 +107,19 @@ class Site:
             return self.distribution.log_prob(self.value)
         padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
         return self.pick(self.distribution.log_prob(padded), 0)
+
+    def weighted_log_prob(self) -> Tensor:
+        """With missing entries, mask and scale applied. A summed latent's prior sums to 1, so it takes no mask."""
+        result = self.log_prob()
+        for mask in (self.mask, self.seen) if self.role is not Role.SUMMED else ():
+            result = result if mask is None else torch.where(mask, result, 0.0)
+        return result if isinstance(self.scale, float) and self.scale == 1 else result * self.scale
+
+    @property
+    def seen(self) -> Tensor | None:
+        """`present` for whole values, so that it broadcasts to `shape`."""
+        event_dim = len(self.distribution.event_shape)
+        return self.present.flatten(-event_dim).any(-1) if self.present is not None and event_dim else self.present
 
     @cached_property
     def num_states(self) -> int | float:

@@ -15,19 +15,19 @@ if TYPE_CHECKING:
     from .program import Program
 
 
-def validate(program: "Program") -> None:
-    """Raise `ValueError` for data or initial values that the model cannot take."""
+def validate(program: "Program") -> frozenset[str]:
+    """Raise `ValueError` for data or initial values that the model cannot take. Return the sites with bad padding."""
     for parameter in program.parameters.values():
         if parameter.value.isnan().any() or not _within(parameter.constraint, parameter.value):
             raise ValueError(
                 f"parameter {parameter.name!r} starts outside its constraint, {parameter.constraint}, or at NaN. "
                 "Change its initial value; if that is computed from data with gaps, use `nanmean` or the like."
             )
-    for site in program.sites:
-        if site.role is Role.OBSERVED or site.label is not None:
-            _check_observation(program, site)
-    for site in program.sites:
+    observed = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
+    padded = frozenset(site.name for site in observed if _has_bad_padding(program, site))
+    for site in () if padded else program.sites:
         _check_covariates(program, site)
+    return padded
 
 
 def _within(constraint: Any, value: Tensor) -> bool:
@@ -48,14 +48,15 @@ def first_row(program: "Program", site: Site, bad: Tensor) -> str:
     return f"row {int(bad.expand(site.shape).movedim(axis, 0).nonzero()[0, 0])}"
 
 
-def _check_observation(program: "Program", site: Site) -> None:
+def _has_bad_padding(program: "Program", site: Site) -> bool:
+    """Whether the site has values outside its support under its mask. Anywhere else they are an error."""
     value = site.value if site.label is None else site.label
     support = support_of(site.distribution)
     inner = base_constraint(support)
     if not value.numel() or isinstance(program.value(value), Node):
-        return
+        return False
     if inner is constraints.real and value.sum().isfinite():
-        return
+        return False
     event_dim = len(site.distribution.event_shape)
     bad = value.isinf()
     bad = bad.flatten(-event_dim).any(-1) if event_dim else bad
@@ -64,17 +65,15 @@ def _check_observation(program: "Program", site: Site) -> None:
     if site.component is None or not any(isinstance(bound, Tensor) for bound in vars(inner).values()):
         if not any(inputs_of(program.value(bound)) for bound in vars(inner).values()):
             bad = bad | ~(constraints.unit_interval if lenient else support).check(value.double())
-    if site.present is not None and not event_dim:
-        bad = bad & site.present
+    if site.seen is not None:
+        bad = bad & site.seen
     if not bad.any():
-        return
+        return False
     bad = bad.expand(site.shape)
     mask = program.value(site.mask)
     if isinstance(mask, Tensor):
-        if not (bad & mask).any():  # padding: it is never scored, but it must not reach an index or a logarithm
-            good = value.expand(site.shape + value.shape[value.dim() - event_dim :])[~bad][:1]
-            site.value = torch.where(bad[(..., *[None] * event_dim)], good[0] if len(good) else 0, value)
-            return
+        if not (bad & mask).any():
+            return True
         bad = bad & mask
     found = value.expand(site.shape + value.shape[value.dim() - event_dim :])[bad][0]
     raise DataError(site.name, f"{first_row(program, site, bad)} holds {found.tolist()}, {_remedy(site, value, found)}")
@@ -107,7 +106,7 @@ def _check_covariates(program: "Program", site: Site) -> None:
     (result,) = program.over_states(site, [log_prob])
     bad = result.isnan() if any(item.isnan().any() for item in faulty) else ~result.isfinite()
     bad = bad.flatten(0, len(program.scope(site))).any(0)
-    for mask in (program.value(site.mask), site.present if not site.distribution.event_shape else None):
+    for mask in (program.value(site.mask), site.seen):
         bad = bad & mask if isinstance(mask, Tensor) else bad
     if bad.any():
         holder = program.argument_holding(faulty[0]) or program.argument_with_gaps() or "computed in the model"

@@ -1,0 +1,55 @@
+"""Pieces that several of the pairs share."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+
+def class_weights(classes: int) -> Tensor:
+    """The parameter "weights": each class's share, equal at first."""
+    return pyro.param("weights", torch.ones(classes) / classes, constraint=constraints.simplex)
+
+
+def spread_rows(x: Tensor, count: int) -> Tensor:
+    """Rows at evenly spaced ranks of the first column, as starting locations."""
+    x = torch.where(x.isnan(), x.nanmean(0), x)
+    order = x.reshape(len(x), -1)[:, 0].argsort()
+    return x[order[(2 * torch.arange(count) + 1) * len(x) // (2 * count)]]
+
+
+def deviation(x: Tensor) -> Tensor:
+    """Each column's deviation without its gaps, or 1 where it has none."""
+    spread = (x - x.nanmean(0)).square().nanmean(0).sqrt()
+    return torch.where(spread > 0, spread, 1.0)
+
+
+def one_hot(codes: Tensor, categories: int) -> Tensor:
+    """A row's codes as indicators. A missing code sets none."""
+    return (codes[..., None] == torch.arange(categories)).flatten(1).to(torch.get_default_dtype())
+
+
+def classify(site: str, features: Tensor, classes: int, hidden: int = 0) -> None:
+    """Draw each row's class from a small network of its features. Call it inside the plate of the rows."""
+    features = features.reshape(len(features), -1) * 1.0
+    # Parameters, so that a minibatch or a new row is scaled as the training data was; detached, so that they stay put.
+    centre = pyro.param("guide_centre", lambda: features.nanmean(0)).detach()
+    unit = pyro.param("guide_unit", lambda: deviation(features)).detach()
+    inputs = ((features - centre) / unit).nan_to_num()
+    if hidden:
+        weight = pyro.param("guide_hidden", lambda: torch.randn(inputs.shape[1], hidden) / inputs.shape[1] ** 0.5)
+        bias = pyro.param("guide_hidden_bias", lambda: torch.randn(hidden))
+        inputs = torch.cat([inputs, (inputs @ weight + bias).tanh()], 1)
+    slopes = pyro.param("guide_slopes", lambda: torch.zeros(inputs.shape[1], classes))
+    offsets = pyro.param("guide_offsets", lambda: torch.zeros(classes))
+    pyro.sample(site, dist.Categorical(logits=inputs @ slopes + offsets), infer={"enumerate": "parallel"})
+
+
+def products(x: Tensor) -> Tensor:
+    """Each row's standardised entries and their products: the posterior of a Gaussian mixture is linear in these."""
+    x = x.reshape(len(x), -1)
+    centre = pyro.param("guide_data_centre", lambda: x.nanmean(0)).detach()
+    x = (x - centre) / pyro.param("guide_data_unit", lambda: deviation(x)).detach()
+    left, right = torch.tril_indices(x.shape[1], x.shape[1])
+    return torch.cat([x, x[:, left] * x[:, right]], 1)

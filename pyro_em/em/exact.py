@@ -1,0 +1,122 @@
+"""`ExactEM`: textbook EM in the shape of Pyro's `SVI`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..planning import Expectation, Plan, diagnosis, make_plan
+from ..program import Call, Parameter, Program, Reading, default_dtype, record, store
+from ..program.loading import load_program
+from .fingerprint import Planned
+from .guide import ExactGuide
+
+
+class ExactEM:
+    """EM on the global param store, to use in the place of `SVI(model, guide, optim, loss)`.
+
+    The model is read at every call, and its plan is reused for as long as its dataflow and data stay the same.
+    A latent with the role of a parameter is kept in the store under its site's name.
+
+    Args:
+        model: An ordinary Pyro model.
+        guide: Set aside for the true posterior: it is never called, and its parameters are left alone.
+        roles: Site name to "mode" or "integrate", for a continuous latent.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        guide: Callable[..., Any] | None = None,
+        *,
+        roles: Mapping[str, str] | None = None,
+    ) -> None:
+        self.model, self._roles = model, roles
+        self.guide = ExactGuide(model, self._plan_for_guide)
+        self._last: Planned | None = None
+        self._parameters: dict[str, Parameter] = {}
+        self._values: dict[str, Tensor] = {}
+        self._leaves: list[Tensor] = []  # as we last saw or left them
+        self._theta = torch.empty(0)  # in float64, so that a float32 store does not round the iterates
+        self._pending: tuple[Plan, Tensor, Expectation] | None = None
+
+    def step(self, *args: Any, **kwargs: Any) -> float:
+        """One E-step and one M-step. Returns minus the objective before the update."""
+        loss = self._expect(args, kwargs)
+        self.m_step()
+        return loss
+
+    def evaluate_loss(self, *args: Any, **kwargs: Any) -> float:
+        """Minus the objective, with no update."""
+        with self._planned(args, kwargs) as plan:
+            return -float(plan.expect(self._theta).objective)
+
+    def e_step(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Keep the expected statistics for `m_step`, and return each discrete latent's marginal posterior."""
+        self._expect(args, kwargs)
+        assert self._last is not None
+        with torch.no_grad(), default_dtype(torch.float64):
+            return self._last.plan.posterior_at(self._theta).marginals()
+
+    def m_step(self) -> None:
+        """Write the parameters that maximise the bound under the last `e_step`'s posterior."""
+        if self._pending is None:
+            raise RuntimeError("`m_step` needs the statistics of an `e_step`: call that first")
+        (plan, theta, expectation), self._pending = self._pending, None
+        with torch.no_grad(), default_dtype(torch.float64):
+            theta = plan.maximise(theta, expectation.statistics, thorough=True)[0]
+            self._values = {name: value[0] for name, value in plan.decode(theta, self._values).items()}
+            for name, parameter in self._parameters.items():
+                parameter.write(self._values[name])
+            self._theta, self._leaves = theta, self._copy_leaves() if self._last and plan is self._last.plan else []
+
+    def _expect(self, args: tuple, kwargs: dict) -> float:
+        with self._planned(args, kwargs) as plan:
+            expectation = plan.expect(self._theta)
+            if not expectation.objective.isfinite():
+                diagnosis.raise_for_start(plan, self._theta)
+            self._pending = plan, self._theta, expectation
+            return -float(expectation.objective)
+
+    def _plan_for_guide(
+        self, args: tuple, kwargs: dict, subsamples: Mapping[str, Tensor]
+    ) -> tuple[Plan, Any, torch.dtype]:
+        types = [torch.get_default_dtype()]
+        with self._planned(args, kwargs) as plan:
+            if subsamples:
+                plan = make_plan(record(replace(plan.program.call, subsamples=subsamples), plan.program.reading))
+        return (
+            plan,
+            self._values,
+            [*(item.leaf.dtype for item in self._parameters.values() if item.leaf is not None), *types][0],
+        )
+
+    @contextmanager
+    def _planned(self, args: tuple, kwargs: dict) -> Iterator[Plan]:
+        """The plan for this call, with `_theta` at the store's values."""
+        own_dtype = torch.get_default_dtype()
+        with torch.no_grad(), default_dtype(torch.float64):
+            call = Call(self.model, args, kwargs)
+            if self._last is None or not (store.still_stored(self._parameters.values()) and self._last.serves(call)):
+                self._last = self._replan(call, own_dtype)
+            leaves = [item.leaf for item in self._parameters.values() if item.leaf is not None]
+            if not self._leaves or not all(map(torch.equal, self._leaves, leaves)):
+                self._values = {name: store.current(item) for name, item in self._parameters.items()}
+                self._theta, self._leaves = self._last.plan.encode(self._values), self._copy_leaves()
+            yield self._last.plan
+
+    def _copy_leaves(self) -> list[Tensor]:
+        return [item.leaf.detach().clone() for item in self._parameters.values() if item.leaf is not None]
+
+    def _replan(self, call: Call, own_dtype: torch.dtype) -> Planned:
+        self._last, self._leaves = None, []
+        if own_dtype != torch.float64:
+            # New parameters are to have the type that the model gives them, as they would under SVI.
+            with default_dtype(own_dtype), suppress(ValueError):  # the reading below reports bad data
+                Program(call.converted(), Reading())
+        plan = make_plan(load_program(self.model, call.args, call.kwargs, None, self._roles))
+        self._parameters = {name: store.stored(item, own_dtype) for name, item in plan.program.parameters.items()}
+        return Planned(plan, call)

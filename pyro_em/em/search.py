@@ -1,0 +1,143 @@
+"""Race several starts, and report the winner."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..method import Options, Outcome
+from ..planning import Plan, diagnosis, make_plan
+from ..planning.cost import seconds_a_pass
+from ..program import record
+from ..progress import Progress
+from .labels import relabelled
+from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Line, Rule, advance, begin
+from .starts import data_starts
+
+MOST_STARTS, FEWEST_STARTS = 40, 8
+_PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
+_SUBSET = 8192  # rows on which the starts for big data are raced
+_MARGIN = 1e-3  # nats; a start that cannot hope to lead by this much is parked
+
+
+class Race:
+    """Climbs, of which only the leader and those that may yet pass it advance. The first is the model's own start."""
+
+    def __init__(self, plan: Plan, theta: Tensor, rule: Rule, no_structure: bool, horizon: float) -> None:
+        self.plan, self.rule, self.horizon = plan, rule, horizon
+        self.climbs = begin(plan, theta, rule)
+        self.baseline = self.climbs.pop().objective + 10 * _MARGIN if no_structure else -math.inf
+        self.collapsed = dict.fromkeys(self.climbs, 0)
+        if not any(math.isfinite(climb.objective) for climb in self.climbs):
+            diagnosis.raise_for_start(plan, theta[:1])
+
+    def _rank(self, climb: Climb, hope: float = 0.0) -> tuple[bool, float, float]:
+        """A collapsed run ranks below any sound one, unless that one found no structure, as at a saddle."""
+        objective = climb.objective + hope
+        if not math.isfinite(climb.objective):
+            return False, -math.inf, -math.inf
+        return not objective <= self.baseline, -self.collapsed[climb], objective
+
+    @property
+    def leader(self) -> Climb:
+        """The best so far. The model's own start wins a tie, which keeps its labels."""
+        own, best = self.climbs[0], max(self.climbs, key=self._rank)
+        tied = self._rank(own, 3 * self.rule.tol + own.rounding) >= self._rank(best)
+        return own if tied and (own.converged or not best.converged) else best
+
+    def run(self, progress: Progress) -> None:
+        """Advance until the leader has stopped and no other can pass it."""
+        while True:
+            leader = self.leader
+            bar = self._rank(leader)
+            active = [
+                climb
+                for climb in self.climbs
+                if not climb.status
+                if climb is leader
+                or self._rank(climb, self._hope(climb) - _MARGIN * (climb is not self.climbs[0])) >= bar
+            ]
+            if not active:
+                return
+            advance(self.plan, active, self.rule)
+            if len(self.climbs) > 1:
+                counts = diagnosis.count_collapsed(self.plan, torch.stack([climb.theta for climb in active]))
+                self.collapsed |= zip(active, counts, strict=True)
+            progress.show(len(leader.lines) - 1, leader.objective)
+
+    def _hope(self, climb: Climb) -> float:
+        return self.horizon * climb.pace * (1 if self.rule.accelerate else 10) if len(climb.lines) > 3 else math.inf
+
+
+def search(plan: Plan, options: Options) -> Outcome:
+    """Fit by EM from the model's own values and, unless `options.starts` is 1, from starts found in the data."""
+    rule = Rule(
+        DEFAULT_TOL if options.tol is None else options.tol,
+        DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps,
+        options.accelerate,
+    )
+    with torch.no_grad(), Progress("EM", options.progress) as progress:
+        initial = plan.encode()
+        race = _entrants(plan, initial, rule, options)
+        try:
+            race.run(progress)
+            winner = _in_order(race, initial)
+        except KeyboardInterrupt:
+            race.leader.converged, race.leader.status = False, "interrupted"
+            return replace(_outcome(plan, race.leader), interrupted=True)
+        return _outcome(plan, winner)
+
+
+def _entrants(plan: Plan, initial: Tensor, rule: Rule, options: Options) -> Race:
+    cost = seconds_a_pass(plan)
+    horizon = 30.0 if cost < _PASS_BUDGET else 5.0
+    if options.starts == 1 or not initial.numel() or not any(site.num_states > 1 for site in plan.program.summed):
+        return Race(plan, initial, rule, False, horizon)
+    if (found := _best_of_a_subset(plan, rule, options)) is not None:
+        return Race(plan, torch.cat([initial, found]), rule, False, horizon)
+    count = options.starts or min(max(int(_PASS_BUDGET / cost), FEWEST_STARTS if cost < 0.05 else 3), MOST_STARTS)
+    return Race(plan, torch.cat([initial, data_starts(plan, initial, count - 1)]), rule, True, horizon)
+
+
+def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None:
+    """On big data, the winner of a race on some of the rows; None if the data is small or cannot be cut."""
+    program = plan.program
+    size = max(_SUBSET, 256 * max(int(site.num_states) for site in program.summed))
+    if program.row_plate is None or program.rows < 4 * size:
+        return None
+    rows = torch.randint(program.rows // size, (size,)) + torch.arange(size) * program.rows // size
+    with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
+        small = record(program.take(rows), program.reading)
+        if small.rows == size and small.parameters.keys() == program.parameters.keys():
+            weights = None if options.weights is None else options.weights[rows]
+            brief = Options(options.starts, max_steps=200, tol=0.1)
+            return plan.encode(search(make_plan(small, weights), brief).params)
+    return None
+
+
+def _in_order(race: Race, initial: Tensor) -> Climb:
+    winner = race.leader
+    if winner is race.climbs[0] or race.baseline == -math.inf:  # a subset's winner is in order already
+        return winner
+    other = relabelled(race.plan, winner, initial, replace(race.rule, max_steps=DEFAULT_MAX_STEPS, accelerate=True))
+    if other is not None:
+        winner.update, winner.lane = other.update, other.lane
+        winner.lines[-1] = Line(*other.lines[-1][:2], *winner.lines[-1][2:])
+    return winner
+
+
+def _outcome(plan: Plan, climb: Climb) -> Outcome:
+    theta = climb.theta[None]
+    notes = [] if climb.converged else [f"the fit did not converge: {climb.status}"]
+    if collapsed := diagnosis.describe_collapsed(plan, theta):
+        notes.append(
+            f"the fit is degenerate: the spread is held at its floor in {'; '.join(collapsed[:5])}. The likelihood has no "
+            "maximum there. Use fewer components, tie or fix the spread, give it a prior, or drop constant columns."
+        )
+    if empty := diagnosis.describe_empty(plan, theta):
+        notes.append(f"{'; '.join(empty[:5])} are empty: no row belongs to them, so they keep their last values")
+    status = climb.status + "; degenerate" * bool(collapsed) + "".join(f"; {words} are empty" for words in empty[:5])
+    params = {name: value[0] for name, value in plan.decode(theta).items()}
+    return Outcome(params, climb.converged, status, climb.history, notes)

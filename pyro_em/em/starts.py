@@ -1,0 +1,107 @@
+"""Starts from the data: responsibilities from k-means++ or at random, and one M-step on each."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..planning import Plan
+from ..planning.plan import Part
+from ..program import Program, Role, Site
+
+_SAMPLE = 2048  # rows on which centres are chosen
+_MOST_FEATURES = 2048
+
+
+def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
+    """`count` values of θ, and then one more in which every state has the same rows, as a mark of no structure."""
+    potentials = {}
+    for part in plan.parts:
+        for latent in part.latents:
+            shape = (int(latent.num_states), *(plate.size for plate in latent.plates))
+            potentials[latent] = potential = torch.zeros(count + 1, *shape, dtype=torch.float64)
+            features = _features(plan.program, latent, part)
+            clustered = 0 if features is None else (count + 1) // 2
+            if features is not None:
+                weights = part.weights if latent.plates == (part.plate,) else None
+                nearest = _partitions(features, weights, shape[0], clustered)
+                # A little of every row in every state keeps probabilities off 0, which EM could never leave.
+                potential[:clustered].view(clustered, shape[0], -1).scatter_(
+                    1, nearest[:, None], math.log(200 * shape[0])
+                )
+            potential[clustered:count].normal_(0, 3)
+    return from_responsibilities(plan, initial, potentials, thorough=False)
+
+
+def from_responsibilities(plan: Plan, initial: Tensor, potentials: dict[Site, Tensor], thorough: bool) -> Tensor:
+    """The M-step on latents with these log-weights. Known labels hold, and what `initial` rules out stays ruled out."""
+    theta = initial.expand(max(map(len, potentials.values())), -1).contiguous()
+    forms = {cells: form.support() for cells, form in plan.forms(theta).items()}
+    return plan.maximise(theta, plan.expect_under(forms, potentials).statistics, thorough)[0]
+
+
+def _features(program: Program, latent: Site, part: Part) -> Tensor | None:
+    """The standardised observations at each place in the latent's plates, if it has several."""
+    places = math.prod(plate.size for plate in latent.plates)
+    if places < 2:
+        return None
+    observed = [site for site in program.sites if site.role is Role.OBSERVED and set(latent.plates) <= set(site.plates)]
+    observed = [site for site in observed if isinstance(program.value(site.value), Tensor) and site.value.numel()]
+    columns = [
+        _columns(site, latent, places)
+        for site in [site for site in observed if latent in program.scope(site)] or observed
+    ]
+    return torch.cat(columns, 1)[:, :_MOST_FEATURES] if columns else None
+
+
+def _columns(site: Site, latent: Site, places: int) -> Tensor:
+    event_dim = len(site.distribution.event_shape)
+    value, coded = site.value, isinstance(site.distribution, torch.distributions.Categorical)
+    if coded and value.numel() * (int(value.max()) + 1) <= 2**25:
+        value, event_dim = torch.nn.functional.one_hot(value.long()), 1
+    shape = (*site.shape, *value.shape[value.dim() - event_dim :])
+    axes = [site.axis(plate) for plate in latent.plates]
+
+    def flat(tensor: Tensor) -> Tensor:
+        return tensor.expand(shape).movedim(axes, list(range(len(axes)))).reshape(places, -1)
+
+    values = flat(value).double()
+    if site.seen is not None:
+        values = values.masked_fill(~flat(site.seen[(..., *[None] * event_dim)]), math.nan)
+    values = (values - values.nanmean(0)).nan_to_num(0.0)
+    deviation = values.square().mean(0).sqrt()
+    return values if coded else values / torch.where(deviation > 0, deviation, 1)
+
+
+def _partitions(features: Tensor, weights: Tensor | None, states: int, count: int) -> Tensor:
+    """For each of `count` runs of k-means++, the nearest centre of every row. Every other run is refined by Lloyd's."""
+    sample, mass = features, torch.ones(len(features), dtype=torch.float64) if weights is None else weights
+    if len(features) > (size := max(_SAMPLE, 64 * states)):
+        sample, mass = features[_draw(mass[None], size)[0]], mass.new_ones(size)
+    norms = sample.square().sum(1)
+    chosen = _draw(mass.expand(count, -1), 1)
+    nearest = (norms - 2 * sample[chosen] @ sample.T + norms[chosen, None]).clamp(min=0)[:, 0]
+    runs = torch.arange(count)
+    for _ in range(1, states):
+        trials = _draw(nearest * mass + 1e-12 * mass, 2 + int(math.log(states)))
+        distances = (norms - 2 * sample[trials] @ sample.T + norms[trials, None]).clamp(min=0).minimum(nearest[:, None])
+        best = (distances @ mass).argmin(1)
+        best[1::2] = 0  # greedy seeding alone gives the same few partitions again and again
+        chosen, nearest = torch.cat([chosen, trials[runs, best, None]], 1), distances[runs, best]
+    centres = sample[chosen]
+    for _ in range(4):
+        members = sample.new_zeros(len(centres[::2]), states, len(sample))
+        members = members.scatter_(1, _nearest(sample, centres[::2])[:, None], 1.0) * mass
+        sizes = members.sum(2, keepdim=True)
+        centres[::2] = torch.where(sizes > 0, members @ sample / sizes, centres[::2])
+    return _nearest(features, centres)
+
+
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    return (0.5 * centres.square().sum(2)[:, None] - points @ centres.mT).min(2).indices
+
+
+def _draw(mass: Tensor, count: int) -> Tensor:
+    running = mass.cumsum(1)
+    found = torch.searchsorted(running, torch.rand(len(mass), count, dtype=mass.dtype) * running[:, -1:], right=True)
+    return found.clamp(max=mass.shape[1] - 1)

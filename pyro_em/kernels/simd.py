@@ -1,0 +1,171 @@
+"""Explicit vectors of float64 for Numba.
+
+LLVM will vectorise a plain loop, but it will not keep a tile of a matrix product in registers, nor vectorise `exp`.
+A `Vector` here is any number of lanes; LLVM splits it over as many registers as it takes.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 8 if binding.get_host_cpu_features().get("avx512f") else 4
+_DOUBLE, _INT = ir.DoubleType(), ir.IntType(32)
+_CONTRACT = ("contract",)
+
+
+class Vector(types.Type):
+    """The Numba type of a vector."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        super().__init__(name=f"Vector({lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Vector) -> None:
+        super().__init__(manager, kind, ir.VectorType(_DOUBLE, kind.lanes))
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, vector: Any) -> Any:
+    data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+
+def _splat(builder: Any, value: Any, vector: Any) -> Any:
+    if isinstance(value.type, ir.VectorType):
+        return value
+    first = builder.insert_element(ir.Constant(vector, None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_INT, vector.count), None))
+
+
+def _constant(vector: Any, value: float) -> Any:
+    return ir.Constant(vector, [value] * vector.count)
+
+
+@intrinsic(prefer_literal=True)
+def load(_: Any, array: Any, offset: Any, lanes: Any) -> Any:
+    """The `lanes` values from a flat offset into a contiguous array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = context.get_value_type(signature.return_type)
+        return builder.load(_pointer(context, builder, array, args[0], args[1], vector), align=8)
+
+    return Vector(lanes.literal_value)(array, types.intp, lanes), emit
+
+
+@intrinsic
+def store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Write a vector at a flat offset."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _pointer(context, builder, array, args[0], args[1], args[2].type), align=8)
+
+    return types.void(array, types.intp, value), emit
+
+
+@intrinsic(prefer_literal=True)
+def full(_: Any, value: Any, lanes: Any) -> Any:
+    """One number in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _splat(builder, args[0], context.get_value_type(signature.return_type))
+
+    return Vector(lanes.literal_value)(types.float64, lanes), emit
+
+
+def _lanewise(build: Callable[[Any, Any, Any], Any]) -> Any:
+    """An intrinsic of a vector and a vector or number."""
+
+    @intrinsic
+    def function(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return build(builder, args[0], _splat(builder, args[1], args[0].type))
+
+        return left(left, right if isinstance(right, Vector) else types.float64), emit
+
+    return function
+
+
+def _define(symbol: Callable, instruction: str) -> None:
+    function = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=_CONTRACT))
+
+    @overload(symbol)
+    def _(left: Any, right: Any) -> Any:
+        def apply(left: Any, right: Any) -> Any:
+            return function(left, right)
+
+        return apply if isinstance(left, Vector) else None
+
+
+_define(operator.add, "fadd")
+_define(operator.sub, "fsub")
+_define(operator.mul, "fmul")
+_define(operator.truediv, "fdiv")
+maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_DOUBLE, [_DOUBLE, args[0].type])
+        add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{value.lanes}f64")
+        return builder.call(add, [_DOUBLE(-0.0), args[0]], fastmath=("reassoc",))
+
+    return types.float64(value), emit
+
+
+def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
+    result = _constant(x.type, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = builder.fadd(builder.fmul(result, x, flags=_CONTRACT), _constant(x.type, coefficient), flags=_CONTRACT)
+    return result
+
+
+@intrinsic
+def exp(_: Any, value: Any) -> Any:
+    """e^x for x ≤ 0, to rounding. Below -600 it is 0, which keeps slow subnormal numbers out of later products."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        x, vector = args[0], args[0].type
+        whole = ir.VectorType(ir.IntType(64), vector.count)
+        magic = _constant(vector, 1.5 * 2.0**52)  # adding it rounds to an integer, left in the low bits
+        shifted = builder.fadd(
+            builder.fmul(x, _constant(vector, 1 / math.log(2)), flags=_CONTRACT), magic, flags=_CONTRACT
+        )
+        rest = builder.fmul(builder.fsub(shifted, magic), _constant(vector, math.log(2)), flags=_CONTRACT)
+        series = _polynomial(
+            builder, builder.fsub(x, rest, flags=_CONTRACT), [1 / math.factorial(n) for n in range(13)]
+        )
+        power = builder.shl(builder.bitcast(shifted, whole), _constant(whole, 52))
+        result = builder.bitcast(builder.add(builder.bitcast(series, whole), power), vector)
+        return builder.select(builder.fcmp_ordered(">", x, _constant(vector, -600.0)), result, _constant(vector, 0.0))
+
+    return value(value), emit
+
+
+@intrinsic
+def log(_: Any, value: Any) -> Any:
+    """The logarithm of normal positive numbers, to rounding."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = args[0].type
+        whole = ir.VectorType(ir.IntType(64), vector.count)
+        bits = builder.bitcast(args[0], whole)
+        # x = 2^power · m with m in [1/√2, √2), and log m = 2 atanh((m − 1) / (m + 1)).
+        power = builder.ashr(builder.sub(bits, _constant(whole, 0x3FE6A09E667F3BCD)), _constant(whole, 52))
+        m = builder.bitcast(builder.sub(bits, builder.shl(power, _constant(whole, 52))), vector)
+        s = builder.fdiv(builder.fsub(m, _constant(vector, 1.0)), builder.fadd(m, _constant(vector, 1.0)))
+        series = builder.fmul(s, _polynomial(builder, builder.fmul(s, s), [2 / (2 * n + 1) for n in range(10)]))
+        count = builder.sitofp(builder.trunc(power, ir.VectorType(_INT, vector.count)), vector)
+        return builder.fadd(builder.fmul(count, _constant(vector, math.log(2))), series)
+
+    return value(value), emit

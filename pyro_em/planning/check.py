@@ -1,0 +1,100 @@
+"""Compare a plan with the model's own `log_prob`, at a random assignment and at parameters other than the initial."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..families.forms import is_impossible, support_only
+from ..posteriors import Factor, Posterior
+from ..posteriors.posterior import in_site_shape, look_up, sample_states
+from ..posteriors.schedule import Layout
+from ..program import Plate, Site
+from .plan import Part, Plan
+from .priors import log_prior_of
+
+_ROWS = 256  # of big data, compared first; the model is run whole only if those disagree
+
+
+def disagreement(plan: Plan) -> str | None:
+    """The name of a site near which the plan and the model differ, or None if they agree."""
+    generator = torch.Generator().manual_seed(0)
+    params = {name: item.nudged(item.value, generator) for name, item in plan.program.free.items()}
+    if plan.program.row_plate is not None and plan.program.rows > 2 * _ROWS:
+        with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
+            if _compare(plan, params, generator, _ROWS) is None:
+                return None
+    return _compare(plan, params, generator, None)
+
+
+def _compare(plan: Plan, params: Mapping[str, Tensor], generator: torch.Generator, rows: int | None) -> str | None:
+    program, forms = plan.program, plan.forms(plan.encode(params))
+    factors = [
+        [_first_rows(factor, part.plate, rows) for factor in part.engine.factors(forms, rows)] for part in plan.parts
+    ]
+    states: dict[Site, Tensor] = {}
+    for part, some in zip(plan.parts, factors, strict=True):
+        states |= _assignment(part, some, generator, rows)
+    latents = {site.name: site.states[in_site_shape(site, chosen)] for site, chosen in states.items()}
+    run = program.run(params, latents, None if rows is None else program.take(slice(rows)))
+    if [site.name for site in run.sites] != [site.name for site in program.sites]:
+        return min(
+            {site.name for site in run.sites} ^ {site.name for site in program.sites}, default=program.sites[0].name
+        )
+    twins = dict(zip(program.sites, run.sites, strict=True))
+    with run.mode:
+        densities = {
+            site: twins[site].weighted_log_prob().expand(twins[site].shape)
+            for unit in program.units
+            for site in unit.sites
+        }
+        priors = [log_prior_of(twins[site]).expand(site.shape).sum() for site in program.priors]
+
+    for unit, part, some in zip(program.units, plan.parts, factors, strict=True):
+        theirs = [
+            _by_row(densities[site], None if unit.plate is None else site.axis(unit.plate)) for site in unit.sites
+        ]
+        ours = sum(_at(factor, unit.plate, states) for factor in some)
+        scale = part.scale[:rows] if isinstance(part.scale, Tensor) else part.scale
+        if not _agree(torch.as_tensor(ours) * scale, theirs):
+            return unit.sites[-1].name
+    return program.priors[0].name if priors and not _agree(torch.tensor(plan.log_prior(params)), priors) else None
+
+
+def _first_rows(factor: Factor, plate: Plate | None, rows: int | None) -> Factor:
+    """The factor on a shorter plate."""
+    if rows is None or plate is None:
+        return factor
+    axis = [own.dim for own in factor.plates].index(plate.dim)
+    log_density = factor.log_density[(slice(None),) * (1 + len(factor.scope) + axis) + (slice(rows),)]
+    return Factor(
+        factor.scope, (*factor.plates[:axis], replace(plate, size=rows), *factor.plates[axis + 1 :]), log_density
+    )
+
+
+def _assignment(part: Part, factors: list[Factor], generator: torch.Generator, rows: int | None) -> dict[Site, Tensor]:
+    """States drawn evenly from the possible ones. torch clamps a probability of 0, so the others cannot be compared."""
+    flat = [factor._replace(log_density=support_only(factor.log_density)) for factor in factors]
+    if any(factor.log_density.any() for factor in flat):
+        plate = part.plate if rows is None or part.plate is None else replace(part.plate, size=rows)
+        return Posterior([(flat, part.latents, plate)]).walk(lambda _, logits: sample_states(logits, generator))
+    sizes = {site: [rows if rows and own == part.plate else own.size for own in site.plates] for site in part.latents}
+    return {site: torch.randint(int(site.num_states), shape, generator=generator) for site, shape in sizes.items()}
+
+
+def _at(factor: Factor, plate: Plate | None, states: dict[Site, Tensor]) -> Tensor:
+    table = factor.log_density[0].expand(Layout(factor.scope, factor.plates).sizes)
+    axis = None if plate is None else [own.dim for own in factor.plates].index(plate.dim)
+    return _by_row(look_up(table, factor.scope, factor.plates, states), axis)
+
+
+def _by_row(entries: Tensor, axis: int | None) -> Tensor:
+    return entries.sum() if axis is None else entries.movedim(axis, 0).reshape(entries.shape[axis], -1).sum(1)
+
+
+def _agree(ours: Tensor, theirs: list[Tensor]) -> bool:
+    total, size = sum(theirs), sum(part.abs() for part in theirs)
+    close = (ours - total).abs() <= 1e-8 * size + 1e-6 * len(theirs)
+    return bool((close | is_impossible(ours) | (ours.isnan() & torch.as_tensor(total).isnan())).all())

@@ -1,0 +1,68 @@
+"""The scale of the data, and from it the least deviation that a fit may reach.
+
+A Gaussian likelihood has no maximum, since a component can shrink onto one value. The floor is a tenth of the smallest
+gap between distinct values, kept between 1e-10 and 1e-3 of the column's deviation: far below any real cluster.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..posteriors import Term
+from ..program import Plate
+
+_SAMPLE = 2048
+
+
+def sample_of(
+    term: Term, columns: Tensor, shape: Sequence[int], plate: Plate | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """Values (n, items, width), their weights (n, items), and the items' shape.
+
+    An item is a place among cells of this shape, rows aside.
+    """
+    lead = len(term.scope)
+    row_axis = term.axes[term.plates.index(plate)] if plate in term.plates else None
+    values = columns[(0,) * lead].expand(*term.shape, -1)
+    weight = values.new_ones(()) if term.weight is None else term.weight.reshape(-1, *term.weight.shape[lead:]).any(0)
+    if weights is not None and row_axis is not None:
+        weight = weight * weights.view(-1, *[1] * (len(term.shape) - row_axis - 1))
+    kept = [axis for axis, size in enumerate(shape[lead:]) if size > 1 and axis != row_axis]
+    order = [axis for axis in range(len(term.shape)) if axis not in kept] + kept
+    items = math.prod(term.shape[axis] for axis in kept)
+    values = values.permute((*order, -1)).reshape(-1, items, values.shape[-1])
+    weight = weight.expand(term.shape).permute(order).reshape(-1, items)
+    step = math.ceil(len(values) / _SAMPLE)
+    item_shape = (*[1] * lead, *(size if axis in kept else 1 for axis, size in enumerate(term.shape)))
+    if step > 1 and weight.stride(0):  # thinning must not leave only the gaps
+        useful = weight.any(1).nonzero()[:, 0]
+        rows = useful[:: math.ceil(len(useful) / _SAMPLE) or 1] if len(useful) else slice(1)
+        return values[rows], weight[rows].double(), item_shape
+    return values[::step], weight[::step].double(), item_shape
+
+
+def spread_and_floor(values: Tensor, weights: Tensor, joint: bool) -> tuple[Tensor, Tensor]:
+    """The deviation and the floor of each column, each of shape (items, width). `joint` is for a full covariance."""
+    weight = weights.numpy()[..., None]
+    data = np.where(weight > 0, values.numpy(), np.nan)
+    anchor = np.nan_to_num(np.fmax.reduce(data, 0))
+    share = weight / np.maximum(weight.sum(0), 1e-300)
+    centred = np.nan_to_num(data - anchor)
+    centred -= (centred * share).sum(0)
+    deviation = np.sqrt((centred * centred * share).sum(0))
+    gaps = np.diff(np.sort(data, 0), axis=0)
+    gap = np.where(gaps > 0, gaps, np.inf).min(0, initial=np.inf)
+    # A covariance matrix cannot hold variances much further apart than 1e14.
+    floor = np.clip(gap / 10, (1e-7 if joint else 1e-10) * deviation, 1e-3 * deviation)
+    if joint and values.shape[-1] > 1:
+        standard = torch.from_numpy(centred * np.sqrt(share) / np.where(deviation > 0, deviation, 1)).movedim(0, 1)
+        correlation = standard.mT @ standard + torch.diag_embed(torch.from_numpy(deviation == 0).double())
+        floor = np.where(torch.linalg.eigvalsh(correlation)[:, :1].numpy() < 1e-14, 1e-3 * deviation, floor)
+    size = np.where(anchor == 0, 1.0, np.abs(anchor))
+    lone = 1e-12 if len(data) == 1 and not joint else 1e-6
+    return torch.from_numpy(np.where(deviation > 0, deviation, size)), torch.from_numpy(
+        np.where(deviation > 0, floor, lone * size)
+    )

@@ -1,0 +1,111 @@
+"""Maximise one smooth function for each start, never taking a step that loses."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Objective = Callable[[Tensor], Tensor]  # (starts, size) to (starts,), each start on its own
+MOST_FOR_NEWTON = 150  # coordinates; beyond this a Hessian costs more than it saves
+_MOST_ITERATIONS = 60
+_MOST_HALVINGS = 24
+
+
+def gradient_of(output: Tensor, free: Tensor, **options: bool) -> Tensor:
+    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
+    if not output.requires_grad:
+        return torch.zeros_like(free)
+    return torch.autograd.grad(output.sum(), free, materialize_grads=True, **options)[0].nan_to_num(0, 0, 0)
+
+
+def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The value, the gradient and, if asked, minus the Hessian."""
+    with torch.enable_grad():
+        free = free.detach().requires_grad_()
+        value = objective(free)
+        gradient = gradient_of(value, free, create_graph=second)
+        lines = [gradient_of(entry, free, retain_graph=True) for entry in gradient.unbind(1)] if second else []
+    return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
+
+
+def _inverse(curvature: Tensor) -> Tensor:
+    """A positive stand-in for the inverse, whatever the units of the coordinates. Flat directions get no step."""
+    diagonal = curvature.diagonal(0, -2, -1).abs()
+    scale = torch.where(diagonal > 1e-200, diagonal.rsqrt(), 0)
+    values, vectors = torch.linalg.eigh((curvature * scale[:, None] * scale[..., None]).nan_to_num(0, 0, 0))
+    vectors = vectors * scale[..., None]
+    return vectors * torch.where(values.abs() > 1e-13, 1 / values.abs(), 0)[:, None] @ vectors.mT
+
+
+class Newton:
+    """Newton's method with backtracking. It keeps its Hessian from call to call, for as long as that predicts well."""
+
+    def __init__(self) -> None:
+        self.inverse: Tensor | None = None
+        self.lengths: Tensor | None = None  # of each coordinate: about the change that costs a nat
+
+    def maximise(self, objective: Objective, free: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
+        """The new point and the gain. Unless `thorough`, one step that goes as predicted is enough."""
+        if free.shape[1] > MOST_FOR_NEWTON:
+            return _quasi_newton(objective, free, 200 if thorough else 20)
+        stale = thorough or self.inverse is None or len(self.inverse) != len(free)
+        gained = torch.zeros(len(free), dtype=free.dtype)
+        active = torch.ones(len(free), dtype=torch.bool)
+        for _ in range(_MOST_ITERATIONS if thorough else 4):
+            value, gradient, curvature = derivatives(objective, free, stale)
+            if curvature is not None:
+                self.inverse = _inverse(curvature)
+                self.lengths = curvature.diagonal(0, -2, -1).abs().median(0).values.rsqrt()
+            assert self.inverse is not None
+            step = (self.inverse @ gradient[..., None])[..., 0] * active[:, None]
+            slope, rounding = (step * gradient).sum(1), 2e-15 * (value.abs() + 1)
+            free, gain = _backtrack(objective, free, step, value, slope, rounding)
+            gained += gain
+            surprised = (2 * gain - slope).abs() > 0.2 * slope + 100 * rounding
+            active = slope > 10 * rounding if thorough else surprised
+            active &= (gain > 0) | (not stale)
+            if not active.any():
+                break
+            stale = True
+        return free, gained
+
+
+def _backtrack(
+    objective: Objective, free: Tensor, step: Tensor, value: Tensor, slope: Tensor, rounding: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Shorten each step until it gains a fair part of what its slope promises."""
+    gain = torch.zeros_like(value)
+    waiting = value.isfinite() & (slope > 0)
+    for length in (0.25**halving for halving in range(_MOST_HALVINGS)):
+        if not waiting.any():
+            break
+        trial = torch.where(waiting[:, None], free + length * step, free)
+        change = objective(trial) - value
+        good = waiting & change.isfinite() & (change >= 0.1 * length * slope - rounding)
+        free, gain = torch.where(good[:, None], trial, free), torch.where(good, change, gain)
+        waiting &= ~good
+    return free, gain
+
+
+def _quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """L-BFGS on the sum over the starts; a start that it leaves worse off stays where it was."""
+    from scipy.optimize import minimize
+
+    before = objective(free)
+
+    def loss(flat: object) -> tuple[float, object]:
+        value, gradient, _ = derivatives(objective, torch.as_tensor(flat).view(free.shape), second=False)
+        change = torch.where(before.isfinite(), value - before, 0).sum()
+        # The line search needs a finite value to retreat from.
+        return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -gradient.flatten().numpy()
+
+    found = minimize(
+        loss,
+        free.flatten().numpy(),
+        jac=True,
+        method="L-BFGS-B",
+        options={"maxiter": iterations, "ftol": 1e-13, "gtol": 0},
+    )
+    trial = torch.from_numpy(found.x).view(free.shape)
+    gain = objective(trial) - before
+    return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)

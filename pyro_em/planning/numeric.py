@@ -1,0 +1,60 @@
+"""The parameters that have no closed form, fitted together in unconstrained space."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..families import Form, Statistics
+from ..posteriors import Cells
+from ..program import Parameter
+from .newton import Newton
+from .packing import Packing
+from .sources import Params, Source
+
+
+class NumericBlock:
+    """Sources of forms, the parameters that they need, and the priors on those."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Parameter],
+        sources: Sequence[Source],
+        log_prior: Callable[[Params], Tensor] | None,
+    ) -> None:
+        self.packing, self.sources, self.log_prior = Packing(parameters), sources, log_prior
+        self.newton = Newton()
+
+    def forms(self, params: Params, starts: int) -> tuple[dict[Cells, Form], Tensor]:
+        """The forms, and for each source how near each start is to a collapse: shape (1 + sources, starts)."""
+        forms: dict[Cells, Form] = {}
+        sharpness = torch.zeros(1 + len(self.sources), starts, dtype=torch.float64)
+        for position, source in enumerate(self.sources, 1):
+            found, sharp = source.forms(params)
+            for cells, form in found.items():
+                whole = all(len(part) == starts for part in form)
+                forms[cells] = form if whole else type(form)(*(part.expand(starts, *part.shape[1:]) for part in form))
+            if sharp is not None:
+                sharpness[position] = sharp
+        return forms, sharpness
+
+    def expected(self, params: Params, statistics: Mapping[Cells, Statistics], starts: int) -> tuple[Tensor, Tensor]:
+        """The expected log-density plus the log prior, and the nearness to a collapse."""
+        forms, sharpness = self.forms(params, starts)
+        total = torch.zeros(starts, dtype=torch.float64)
+        for cells, form in forms.items():
+            total = total + form.expected(statistics[cells])  # type: ignore[arg-type]
+        return total if self.log_prior is None else total + self.log_prior(params), sharpness.amax(0)
+
+    def maximise(self, free: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool) -> tuple[Tensor, Tensor]:
+        """The M-step, and its gain. No step may cross the floor, or go deeper if it starts below."""
+        limit: list[Tensor] = []
+
+        def objective(point: Tensor) -> Tensor:
+            value, sharpness = self.expected(self.packing.unpack(point), statistics, len(point))
+            if not limit:
+                limit.append(sharpness.clamp(min=1))
+            return value.masked_fill(sharpness > limit[0], -math.inf)
+
+        return self.newton.maximise(objective, free, thorough)

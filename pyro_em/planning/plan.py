@@ -1,0 +1,206 @@
+"""A model, compiled: the E-step and the M-step as functions of a flat state θ of shape (starts, size)."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..families import Form, Statistics, Tables
+from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
+from ..program import Plate, Program, Site
+from .closed import ClosedBlock
+from .numeric import NumericBlock
+from .sources import Params
+
+
+@dataclass(frozen=True)
+class Part:
+    """One independent set of rows, and its engine."""
+
+    engine: Engine
+    latents: Sequence[Site]
+    plate: Plate | None
+    scale: Tensor | float  # of each row's log-likelihood, as the model asks
+    weights: Tensor | None  # the scale times the user's weights
+
+
+class Expectation(NamedTuple):
+    """An E-step's results, for each start."""
+
+    objective: Tensor
+    log_likelihood: Tensor
+    statistics: dict[Cells, Statistics]
+    rounding: float
+
+
+@dataclass(eq=False)
+class Plan:
+    """θ is the tables of the closed blocks, then the unconstrained parameters of the numeric one."""
+
+    program: Program
+    parts: Sequence[Part]
+    blocks: Sequence[ClosedBlock]
+    numeric: NumericBlock
+    closed_priors: Callable[[Params], Tensor] | None
+    reasons: Mapping[str, str]  # for each numeric parameter, why it has no closed form
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [*(size for block in self.blocks for size in block.sizes), self.numeric.packing.size]
+
+    def split(self, theta: Tensor) -> tuple[list[dict[str, Tensor]], Tensor]:
+        """The tables of each closed block, and the numeric block's vector."""
+        pieces = iter(theta.split(self._sizes, 1))
+        return [block.tables([next(pieces) for _ in block.sizes]) for block in self.blocks], next(pieces)
+
+    @staticmethod
+    def _join(tables: Sequence[Tables], free: Tensor) -> Tensor:
+        return torch.cat([*(table.flatten(1) for some in tables for table in some.values()), free], 1)
+
+    def batched(self, params: Mapping[str, Tensor] | None = None) -> tuple[dict[str, Tensor], int]:
+        """The free parameters, by default at their initial values, with a first dimension of starts; and its size."""
+        values = {name: (params or {}).get(name, item.value) for name, item in self.program.free.items()}
+        values = {name: value.reshape(-1, *self.program.free[name].value.shape) for name, value in values.items()}
+        starts = max(map(len, values.values()), default=1)
+        return {name: value.expand(starts, *value.shape[1:]) for name, value in values.items()}, starts
+
+    def _tables_at(self, params: Params, starts: int) -> list[dict[str, Tensor]]:
+        return [{name: link.table(params, starts) for name, link in block.links.items()} for block in self.blocks]
+
+    def encode(self, params: Mapping[str, Tensor] | None = None) -> Tensor:
+        """θ for constrained values, which may have a first dimension of starts."""
+        values, starts = self.batched(params)
+        return self._join(self._tables_at(values, starts), self.numeric.packing.pack(values, starts))
+
+    def decode(self, theta: Tensor, others: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Every parameter, with a first dimension of starts. Entries that no site uses come from `others`."""
+        tables, free = self.split(theta)
+        params = {
+            name: (others or {})
+            .get(name, item.value)
+            .expand(len(theta), *item.value.shape)
+            .clone(memory_format=torch.contiguous_format)
+            for name, item in self.program.parameters.items()
+        }
+        for block, some in zip(self.blocks, tables, strict=True):
+            for name, link in block.links.items():
+                link.write(some[name], params)
+        return params | self.numeric.packing.unpack(free.clone())
+
+    def _closed_forms(self, tables: Sequence[Tables]) -> dict[Cells, Form]:
+        return {block.cells: block.family.form(some) for block, some in zip(self.blocks, tables, strict=True)}
+
+    def forms(self, theta: Tensor) -> dict[Cells, Form]:
+        """The natural parameters of every set of cells."""
+        tables, free = self.split(theta)
+        forms = self._closed_forms(tables)
+        if self.numeric.sources:
+            forms |= self.numeric.forms(self.numeric.packing.unpack(free), len(theta))[0]
+        return forms
+
+    def _log_prior(self, params: Params) -> Tensor | float:
+        return sum(prior(params) for prior in (self.closed_priors, self.numeric.log_prior) if prior is not None)
+
+    def expect(self, theta: Tensor) -> Expectation:
+        """The E-step."""
+        found = self.expect_under(self.forms(theta), {})
+        log_likelihood = found.log_likelihood.expand(len(theta))
+        objective = log_likelihood + self._log_prior(self.decode(theta)) if self.program.priors else log_likelihood
+        return Expectation(objective, log_likelihood, found.statistics, found.rounding)
+
+    def expect_under(self, forms: Forms, potentials: Mapping[Site, Tensor]) -> Expectation:
+        """The E-step under any forms, with log-weights of shape (starts, states, *plates) added for some latents."""
+        sums = [
+            part.engine.expect(
+                forms, [Factor((site,), site.plates, potentials[site]) for site in part.latents if site in potentials]
+            )
+            for part in self.parts
+        ]
+        total = sum((each.log_likelihood for each in sums[1:]), sums[0].log_likelihood)
+        statistics = gather([piece for each in sums for piece in each.parts])
+        return Expectation(total, total, statistics, sum(each.rounding for each in sums))
+
+    def maximise(
+        self, theta: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool
+    ) -> tuple[Tensor, Tensor | float]:
+        """The M-step: the new θ, and the numeric block's gain in the bound."""
+        tables, free = self.split(theta)
+        blocks = zip(self.blocks, tables, strict=True)
+        estimates = [block.family.estimate(statistics[block.cells], some, block.layout) for block, some in blocks]
+        free, gain = self.numeric.maximise(free, statistics, thorough) if free.shape[1] else (free, 0.0)
+        return self._join(estimates, free), gain
+
+    def closed_expected(self, theta: Tensor, statistics: Mapping[Cells, Statistics]) -> Tensor:
+        """The closed blocks' part of the bound, up to a constant."""
+        total = torch.zeros(len(theta), dtype=theta.dtype)
+        for cells, form in self._closed_forms(self.split(theta)[0]).items():
+            total = total + form.expected(statistics[cells])  # type: ignore[arg-type]
+        return total if self.closed_priors is None else total + self.closed_priors(self.decode(theta))
+
+    def expected(self, params: Params, statistics: Mapping[Cells, Statistics]) -> Tensor:
+        """The bound up to a constant, differentiable in batched parameters.
+
+        At the parameters that gave the statistics, its gradient is the objective's (Fisher's identity).
+        """
+        params, starts = self.batched(params)
+        total = self.numeric.expected(params, statistics, starts)[0]
+        for cells, form in self._closed_forms(self._tables_at(params, starts)).items():
+            total = total + form.expected(statistics[cells])  # type: ignore[arg-type]
+        return total if self.closed_priors is None else total + self.closed_priors(params)
+
+    def chart(self, theta: Tensor, back: bool = False) -> Tensor:
+        """θ in the coordinates used for extrapolation, or back from them."""
+        tables, free = self.split(theta)
+        for block, some in zip(self.blocks, tables, strict=True):
+            for name, link in block.links.items():
+                some[name] = (link.domain.unchart if back else link.domain.chart)(some[name])
+        return self._join(tables, free)
+
+    @cached_property
+    def _closed_metric(self) -> Tensor:
+        units = [
+            torch.as_tensor(block.units.get(name, 1.0)).expand(link.shape).flatten()
+            for block in self.blocks
+            for name, link in block.links.items()
+        ]
+        return 1 / torch.cat([torch.empty(0, dtype=torch.float64), *units])
+
+    def metric(self) -> Tensor:
+        """Factors that make the chart's coordinates comparable, whatever the units of the data."""
+        if not self.numeric.packing.size:
+            return self._closed_metric
+        lengths = self.numeric.newton.lengths
+        numeric = torch.ones(self.numeric.packing.size) if lengths is None else 1 / (lengths * self.program.rows**0.5)
+        return torch.cat([self._closed_metric, numeric.nan_to_num(0, 0, 0)])
+
+    def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
+        """The log-likelihood of each row, of shape (starts, rows), without the user's weights."""
+        with torch.no_grad():
+            theta = self.encode(params)
+            forms = self.forms(theta)
+            rows = [part.engine.pointwise(forms).expand(len(theta), -1) for part in self.parts]
+            scaled = [
+                torch.where(torch.as_tensor(part.scale) == 0, 0, some * part.scale)
+                for part, some in zip(self.parts, rows, strict=True)
+            ]
+            return torch.cat(scaled, 1)
+
+    def log_prior(self, params: Mapping[str, Tensor]) -> float:
+        """The objective less the log-likelihood."""
+        with torch.no_grad():
+            return float(self._log_prior(self.batched(params)[0]))
+
+    def posterior(self, params: Mapping[str, Tensor]) -> Posterior:
+        """The exact posterior of the discrete latents."""
+        with torch.no_grad():
+            return self.posterior_at(self.encode(params))
+
+    def posterior_at(self, theta: Tensor) -> Posterior:
+        """The same, at a θ of one start."""
+        forms = self.forms(theta)
+        return Posterior(
+            [(part.engine.factors(forms), part.latents, part.plate) for part in self.parts if part.latents]
+        )

@@ -1,0 +1,64 @@
+"""Refuse, before any work, the models that have no exact E-step here."""
+
+import math
+
+from ..errors import DataError, IntractableError
+from ..posteriors.schedule import require_room
+from ..program import MOST_STATES, Program, Role, Site
+from ..program.validation import first_row
+
+
+def require_tractable(program: Program) -> None:
+    """Raise `IntractableError`, naming the site and the way out, unless every latent can be summed out."""
+    if not any(site.role is Role.OBSERVED or site.label is not None for site in program.sites):
+        raise ValueError("the model has no observed site, so there is nothing to fit: pass the data as `obs=`")
+    for site in program.sites:
+        if site.role is Role.INTEGRATED:
+            raise IntractableError(
+                f"site {site.name!r} is a continuous latent that {program.reasons.get(site.name, 'varies by row')}, so it "
+                'must be integrated out, and exact EM cannot do that. Use inference="vae"; or, if it is a parameter '
+                f'with a prior, pass roles={{"{site.name}": "mode"}}.'
+            )
+        if site.role is Role.SUMMED and site.num_states > MOST_STATES:
+            count = (
+                "no finite list of" if math.isinf(site.num_states) else f"{float(min(site.num_states, 10**300)):.3g}"
+            )
+            raise IntractableError(
+                f"site {site.name!r} has {count} states in each row, and exact EM sums over at most {MOST_STATES}. "
+                'Use inference="vae", or put entries that are independent in a plate of their own.'
+            )
+    if program.tape.random:
+        raise IntractableError(
+            f"the model applies `{program.tape.random}` on the way to site {program.sites[-1].name!r}, so its "
+            'likelihood is random. Put the module in `.eval()` mode, or use inference="vae".'
+        )
+    for site in program.sites:
+        _require_nested(program, site)
+        _require_whole_values(program, site)
+
+
+def _require_nested(program: Program, site: Site) -> None:
+    scope = program.scope(site)
+    for latent in scope:
+        if site.role is Role.MODE or not set(latent.plates) <= set(site.plates):
+            raise IntractableError(
+                f"site {site.name!r} depends on the latent {latent.name!r} from outside that latent's plates, so the "
+                'latent cannot be summed out row by row. Move the site inside them, or use inference="vae".'
+            )
+    if len(scope) > 1:
+        require_room(scope, math.prod(latent.num_states for latent in scope) * math.prod(site.shape))
+
+
+def _require_whole_values(program: Program, site: Site) -> None:
+    event_dim = len(site.distribution.event_shape)
+    if site.present is None or site.seen is None or not event_dim:
+        return
+    if (partial := site.seen & ~site.present.flatten(-event_dim).all(-1)).any():
+        partial = partial if site.mask is None else partial & site.mask
+        if partial.any():
+            raise DataError(
+                site.name,
+                f"{first_row(program, site, partial)} lacks some coordinates of a {type(site.distribution).__name__}, "
+                "and only whole values of it can be summed out. Drop those rows, or use independent coordinates "
+                "such as `Normal(...).to_event(1)`.",
+            )

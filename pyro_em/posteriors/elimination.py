@@ -1,0 +1,120 @@
+"""The general E-step: variable elimination in log space, for any enumerable model."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..families.forms import is_impossible
+from ..program import Plate, Site
+from .schedule import Layout, Schedule, Step
+from .terms import Factor, Forms, Sums, Term
+
+
+def _aligned(tensor: Tensor, own: Layout, joint: Layout) -> Tensor:
+    """A factor's tensor, with a dimension of size 1 for each of the joint's that it lacks."""
+    if own == joint:
+        return tensor
+    present, sizes = {*own.scope, *own.plates}, iter(tensor.shape[1:])
+    return tensor.reshape(
+        len(tensor), *(next(sizes) if item in present else 1 for item in (*joint.scope, *joint.plates))
+    )
+
+
+class Sweep:
+    """One pass of a schedule over some factors, by sums or by maxima."""
+
+    def __init__(self, schedule: Schedule, factors: Sequence[Factor], maximise: bool = False) -> None:
+        self.schedule = schedule
+        self.joints: list[Tensor] = []
+        self.values = [factor.log_density for factor in factors]
+        self.starts = max(map(len, self.values))
+        for step in schedule.steps:
+            parts = [_aligned(self.values[index], schedule.layouts[index], step.joint) for index in step.inputs]
+            joint = sum(parts[1:], parts[0]).expand(self.starts, *step.joint.sizes)
+            self.joints.append(joint)
+            if step.latent is None:
+                dims = _dropped(step.joint, step.result)
+                self.values.append(joint.sum(dims) if dims else joint)
+            else:
+                self.values.append((torch.amax if maximise else torch.logsumexp)(joint, _axis(step)))
+
+    @property
+    def pointwise(self) -> Tensor:
+        """The log-likelihood of each row, with `IMPOSSIBLE` for minus infinity."""
+        return self.values[-1].reshape(self.starts, -1)
+
+    def backward(self, weights: Tensor | None) -> tuple[list[Tensor], dict[Site, Tensor]]:
+        """The posterior weight of every entry of every factor, and the marginal of every latent, times the rows'."""
+        schedule, total = self.schedule, self.values[-1]
+        found: list[Tensor] = [total] * len(self.values)
+        found[-1] = (total.new_ones(()) if weights is None else weights.view(total.shape[1:])).expand(total.shape)
+        marginals = {}
+        for position in reversed(range(len(schedule.steps))):
+            step, joint = schedule.steps[position], self.joints[position]
+            weight = _aligned(found[position - len(schedule.steps)], step.result, step.joint)
+            if step.latent is None:
+                weight = weight.expand(joint.shape)
+            else:
+                weight = weight * joint.softmax(_axis(step))
+                marginals[step.latent] = _summed(weight, step.joint, Layout((step.latent,), step.joint.plates))
+            for index in step.inputs:
+                found[index] = _summed(weight, step.joint, schedule.layouts[index])
+        return found, marginals
+
+    def conditionals(self) -> list[tuple[Site, tuple[Site, ...], Tensor]]:
+        """For the first start, each latent's log-weights (*given, *plates, states), after those that it is given."""
+        steps = zip(self.schedule.steps, self.joints, strict=True)
+        chain = [
+            (step.latent, step.result.scope, joint.movedim(_axis(step), -1)[0]) for step, joint in steps if step.latent
+        ]
+        return chain[::-1]
+
+
+def _axis(step: Step) -> int:
+    return 1 + step.joint.scope.index(step.latent)
+
+
+def _dropped(joint: Layout, own: Layout) -> list[int]:
+    present = {*own.scope, *own.plates}
+    return [axis for axis, item in enumerate((*joint.scope, *joint.plates), 1) if item not in present]
+
+
+def _summed(tensor: Tensor, joint: Layout, own: Layout) -> Tensor:
+    return tensor if own == joint else tensor.sum(_dropped(joint, own))
+
+
+def with_infinity(log_density: Tensor) -> Tensor:
+    """Minus infinity in place of the finite number that stands for it."""
+    return log_density.masked_fill(is_impossible(log_density), -torch.inf)
+
+
+class Elimination:
+    """The E-step for any set of terms."""
+
+    description = "variable elimination in torch"
+
+    def __init__(self, terms: Sequence[Term], latents: Sequence[Site], plate: Plate | None, weights: Tensor | None):
+        self.terms, self.latents, self.plate, self.weights = terms, latents, plate, weights
+        self.schedule = Schedule([Layout(term.scope, term.plates) for term in terms], latents, plate)
+
+    def factors(self, forms: Forms, rows: int | None = None) -> list[Factor]:
+        return [term.factor(forms) for term in self.terms]
+
+    def pointwise(self, forms: Forms) -> Tensor:
+        return with_infinity(Sweep(self.schedule, self.factors(forms)).pointwise)
+
+    def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
+        factors = [*self.factors(forms), *extra]
+        sweep = sweep_over(factors, self.latents, self.plate) if extra else Sweep(self.schedule, factors)
+        found, _ = sweep.backward(self.weights)
+        parts = [term.statistics(weight) for term, weight in zip(self.terms, found, strict=False) if term.cells]
+        pointwise = sweep.pointwise
+        return Sums(with_infinity(pointwise.sum(1) if self.weights is None else pointwise @ self.weights), parts)
+
+
+def sweep_over(
+    factors: Sequence[Factor], latents: Sequence[Site], plate: Plate | None, maximise: bool = False
+) -> Sweep:
+    """Schedule some factors, and pass over them."""
+    return Sweep(Schedule([Layout(*factor[:2]) for factor in factors], latents, plate), factors, maximise)

@@ -1,0 +1,171 @@
+"""One site's part in the E-step: from a form to log-densities, and from posterior weights to statistics."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..families import Form, Linear, Moments, Statistics, Totals
+from ..program import Plate, Site, broadcast_shape
+
+
+@dataclass(eq=False)
+class Cells:
+    """A set of distributions of one family. Terms draw their forms from it, and their statistics are summed into it."""
+
+    shape: tuple[int, ...]
+    width: int  # of T(x)
+    quadratic: bool = False
+    floor: Tensor | None = None  # (*shape, width): the least deviation that the fit allows
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+Forms = Mapping[Cells, Form]
+
+
+class Part(NamedTuple):
+    """Statistics for a list of cells, or for all of them in their own shape if `cell` is None."""
+
+    cells: Cells
+    cell: Tensor | None
+    statistics: Statistics
+
+
+class Factor(NamedTuple):
+    """A log-density of shape (starts, *states of the scope, *plates), where size 1 broadcasts."""
+
+    scope: tuple[Site, ...]
+    plates: tuple[Plate, ...]
+    log_density: Tensor
+
+
+class Sums(NamedTuple):
+    """What an E-step gives."""
+
+    log_likelihood: Tensor  # (starts,)
+    parts: list[Part]
+    rounding: float = 0.0  # a bound on the error of the log-likelihood, beyond that of any sum of its size
+
+
+class Engine(Protocol):
+    """An E-step for one independent set of rows."""
+
+    description: str
+    terms: Sequence["Term"]
+
+    def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
+        """The log-likelihood and the expected statistics, with further factors on the latents."""
+
+    def pointwise(self, forms: Forms) -> Tensor:
+        """The log-likelihood of each row, of shape (starts, rows)."""
+
+    def factors(self, forms: Forms, rows: int | None = None) -> list[Factor]:
+        """The joint log-density, for at least the first `rows` rows."""
+
+
+@dataclass(eq=False)
+class Term:
+    """A site, compiled. Its tensors have shape (*states of the scope, *shape), where size 1 broadcasts."""
+
+    name: str
+    scope: tuple[Site, ...]
+    plates: tuple[Plate, ...]
+    shape: tuple[int, ...]
+    axes: tuple[int, ...]  # where the plates are in `shape`
+    cells: Cells | None = None  # None if the term is all `base`
+    cell: Tensor | None = None  # the cell of each entry; None if the cells have the term's own layout
+    columns: Tensor | None = None  # T(x) along a last dimension
+    codes: Tensor | None = None  # in place of columns, if T(x) is one-hot
+    weight: Tensor | None = None  # mask and scale
+    base: Tensor | None = None  # free of parameters, and weighted already
+
+    @cached_property
+    def places(self) -> Tensor:
+        """The cell of each entry, as a position among the flattened cells."""
+        assert self.cells is not None
+        return torch.arange(self.cells.size).view(self.cells.shape) if self.cell is None else self.cell
+
+    @cached_property
+    def _coded_places(self) -> Tensor:
+        assert self.cells is not None and self.codes is not None
+        return self.places * self.cells.width + self.codes
+
+    @cached_property
+    def _summed(self) -> list[int]:
+        return [axis - len(self.shape) for axis in range(len(self.shape)) if axis not in self.axes]
+
+    def over_plates(self, entries: Tensor) -> Tensor:
+        """Sum out the dimensions of `shape` that are not plates."""
+        if not self._summed:
+            return entries
+        sizes = list(entries.shape)
+        for axis in self._summed:
+            sizes[axis] = self.shape[axis]
+        return entries.expand(sizes).sum(self._summed)
+
+    def factor(self, forms: Forms) -> Factor:
+        """The term's log-density at these forms."""
+        if self.cells is None:
+            assert self.base is not None
+            return Factor(self.scope, self.plates, self.over_plates(self.base[None]))
+        form = forms[self.cells]
+        if self.codes is not None:
+            assert isinstance(form, Linear)
+            entries = form.natural.flatten(1)[:, self._coded_places]
+        else:
+            assert self.columns is not None
+            entries = (form if self.cell is None else form.take(self.cells.shape, self.cell)).log_density(self.columns)
+        if self.weight is not None:
+            entries = torch.where(self.weight == 0, 0, entries * self.weight)
+        return Factor(self.scope, self.plates, self.over_plates(entries if self.base is None else entries + self.base))
+
+    def statistics(self, weights: Tensor) -> Part:
+        """Sum T(x) by cell. `weights` is the derivative of the log-likelihood by the factor, in any shape that has."""
+        cells = self.cells
+        assert cells is not None
+        if self._summed:
+            kept = iter(weights.shape[weights.dim() - len(self.axes) :])
+            lead = weights.shape[: 1 + len(self.scope)]
+            sizes = [next(kept) if axis in self.axes else 1 for axis in range(len(self.shape))]
+            whole = [size if axis in self.axes else self.shape[axis] for axis, size in enumerate(sizes)]
+            weights = weights.reshape(*lead, *sizes).expand(*lead, *whole)
+        if self.weight is not None:
+            weights = weights * self.weight
+        starts = len(weights)
+        if self.codes is not None:
+            places = self._coded_places
+            flat = weights.sum_to_size(starts, *places.shape).reshape(starts, -1)
+            total = flat.new_zeros(starts, cells.size * cells.width).index_add_(1, places.flatten(), flat)
+            return Part(cells, None, Totals(total.view(starts, *cells.shape, cells.width)))
+        assert self.columns is not None
+        shape = cells.shape if self.cell is None else self.cell.shape
+        weights = weights.expand(starts, *broadcast_shape(weights.shape[1:], shape))
+        found = (Moments if cells.quadratic else Totals).of(weights, self.columns, shape)
+        if self.cell is None:
+            return Part(cells, None, found)
+        flat_parts = (part.reshape(starts, -1, *part.shape[1 + len(shape) :]) for part in found)
+        return Part(cells, self.cell.flatten(), type(found)(*flat_parts))
+
+
+def gather(parts: Sequence[Part]) -> dict[Cells, Statistics]:
+    """Add up the statistics of each set of cells."""
+    by_cells: dict[Cells, list[Part]] = {}
+    for part in parts:
+        by_cells.setdefault(part.cells, []).append(part)
+    return {cells: _joined(cells, some) for cells, some in by_cells.items()}
+
+
+def _joined(cells: Cells, parts: list[Part]) -> Statistics:
+    if len(parts) == 1 and parts[0].cell is None:
+        return parts[0].statistics
+    kind = type(parts[0].statistics)
+    cell = torch.cat([torch.arange(cells.size) if part.cell is None else part.cell for part in parts])
+    listed = kind(*(torch.cat(same, 1) for same in zip(*(part.statistics for part in parts), strict=True)))
+    return kind(*(part.view(len(part), *cells.shape, *part.shape[2:]) for part in listed.pooled(cell, cells.size)))
