@@ -12,8 +12,10 @@ from .base import LOG_WEIGHTS, LOGIT, RATE, Argument, Domain, Family, Layout, Ta
 from .forms import IMPOSSIBLE, TINY, Linear, Totals, safe_log
 
 
-def _given_as_probs(distribution: Any) -> bool:
-    return distribution._param is vars(distribution).get("probs")
+def _probs_or_logits(distribution: Any, to_logits: maps.Map) -> Argument:
+    """Whichever was given. torch caches the other beside it, clamped, once anything asks for it."""
+    name = next(name for name in vars(distribution) if name in ("probs", "logits"))
+    return Argument(getattr(distribution, name), (to_logits,) if name == "probs" else ())
 
 
 class Categorical(Family):
@@ -21,8 +23,7 @@ class Categorical(Family):
     domains: ClassVar[dict[str, Domain]] = {"logits": LOG_WEIGHTS}
 
     def read(self, distribution: Any) -> dict[str, Argument]:
-        inner = getattr(distribution, "_categorical", distribution)
-        return {"logits": Argument(inner._param, (maps.LOG,) if _given_as_probs(inner) else ())}
+        return {"logits": _probs_or_logits(getattr(distribution, "_categorical", distribution), maps.LOG)}
 
     def codes(self, value: Tensor) -> Tensor | None:
         return value.long()
@@ -70,7 +71,7 @@ class Bernoulli(Family):
     domains: ClassVar[dict[str, Domain]] = {"logit": LOGIT}
 
     def read(self, distribution: Any) -> dict[str, Argument]:
-        return {"logit": Argument(distribution._param, (maps.LOGIT,) if _given_as_probs(distribution) else ())}
+        return {"logit": _probs_or_logits(distribution, maps.LOGIT)}
 
     def codes(self, value: Tensor) -> Tensor | None:
         return value.long()

@@ -1,5 +1,6 @@
 """Compare a plan with the model's own `log_prob`, at a random assignment and at parameters other than the initial."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from .plan import Part, Plan
 from .priors import log_prior_of
 
 _ROWS = 256  # of big data, compared first; the model is run whole only if those disagree
+_MOST_TURNS = 6
 
 
 def disagreement(plan: Plan) -> str | None:
@@ -24,19 +26,31 @@ def disagreement(plan: Plan) -> str | None:
     params = {name: item.nudged(item.value, generator) for name, item in plan.program.free.items()}
     if plan.program.row_plate is not None and plan.program.rows > 2 * _ROWS:
         with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
-            if _compare(plan, params, generator, _ROWS) is None:
+            if _compare(plan, params, _ROWS) is None:
                 return None
-    return _compare(plan, params, generator, None)
+    return _compare(plan, params, None)
 
 
-def _compare(plan: Plan, params: Mapping[str, Tensor], generator: torch.Generator, rows: int | None) -> str | None:
-    program, forms = plan.program, plan.forms(plan.encode(params))
+def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None) -> str | None:
+    forms = plan.forms(plan.encode(params))
     factors = [
         [_first_rows(factor, part.plate, rows) for factor in part.engine.factors(forms, rows)] for part in plan.parts
     ]
-    states: dict[Site, Tensor] = {}
-    for part, some in zip(plan.parts, factors, strict=True):
-        states |= _assignment(part, some, generator, rows)
+    # A latent with few places needs several assignments before it has been in each of its states.
+    scarce = [len(site.states) for site in plan.program.summed if math.prod(site.shape) < 4 * len(site.states)]
+    for turn in range(min(max(scarce, default=1), _MOST_TURNS)):
+        states: dict[Site, Tensor] = {}
+        for part, some in zip(plan.parts, factors, strict=True):
+            states |= _assignment(part, some, turn, rows)
+        if (name := _compare_at(plan, params, factors, states, rows)) is not None:
+            return name
+    return None
+
+
+def _compare_at(
+    plan: Plan, params: Mapping[str, Tensor], factors: list[list[Factor]], states: dict[Site, Tensor], rows: int | None
+) -> str | None:
+    program = plan.program
     latents = {site.name: site.states[in_site_shape(site, chosen)] for site, chosen in states.items()}
     run = program.run(params, latents, None if rows is None else program.take(slice(rows)))
     if [site.name for site in run.sites] != [site.name for site in program.sites]:
@@ -74,14 +88,21 @@ def _first_rows(factor: Factor, plate: Plate | None, rows: int | None) -> Factor
     )
 
 
-def _assignment(part: Part, factors: list[Factor], generator: torch.Generator, rows: int | None) -> dict[Site, Tensor]:
-    """States drawn evenly from the possible ones. torch clamps a probability of 0, so the others cannot be compared."""
+def _assignment(part: Part, factors: list[Factor], turn: int, rows: int | None) -> dict[Site, Tensor]:
+    """States spread evenly over the possible ones. torch clamps a probability of 0, so others cannot be compared."""
     flat = [factor._replace(log_density=support_only(factor.log_density)) for factor in factors]
     if any(factor.log_density.any() for factor in flat):
         plate = part.plate if rows is None or part.plate is None else replace(part.plate, size=rows)
+        generator = torch.Generator().manual_seed(turn)
         return Posterior([(flat, part.latents, plate)]).walk(lambda _, logits: sample_states(logits, generator))
-    sizes = {site: [rows if rows and own == part.plate else own.size for own in site.plates] for site in part.latents}
-    return {site: torch.randint(int(site.num_states), shape, generator=generator) for site, shape in sizes.items()}
+    generator, states = torch.Generator().manual_seed(0), {}
+    for site in part.latents:
+        shape = [rows if rows and own == part.plate else own.size for own in site.plates]
+        first = torch.randint(len(site.states), (), generator=generator)
+        states[site] = (torch.randperm(math.prod(shape), generator=generator).view(shape) + first + turn) % len(
+            site.states
+        )
+    return states
 
 
 def _at(factor: Factor, plate: Plate | None, states: dict[Site, Tensor]) -> Tensor:

@@ -23,7 +23,7 @@ _SELECTORS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(operations.COPIES | operations.SELECTIONS, (0,)),
     "embedding": (1,),
     "masked_fill": (0, 2),
-    "setitem": (0, 2),
+    "assign": (0, 2),
 }
 _MAPS: dict[str, Chain] = {
     **{name: (Map(name),) for name in ("exp", "log", "softplus", "sigmoid", "logit", "tanh", "abs")},

@@ -20,7 +20,7 @@ _KEEPS_DEGREE = (
     | operations.BROADCASTS
     | operations.COPIES
     | operations.SELECTIONS
-    | {"add", "radd", "sub", "rsub", "neg", "sum", "mean", "cumsum", "where", "masked_fill", "setitem", "embedding"}
+    | {"add", "radd", "sub", "rsub", "neg", "sum", "mean", "cumsum", "where", "masked_fill", "assign", "embedding"}
 )
 
 

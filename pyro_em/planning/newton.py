@@ -9,6 +9,7 @@ Objective = Callable[[Tensor], Tensor]  # (starts, size) to (starts,), each star
 MOST_FOR_NEWTON = 150  # coordinates; beyond this a Hessian costs more than it saves
 _MOST_ITERATIONS = 60
 _MOST_HALVINGS = 24
+_LONGEST_LOG_STEP = 10.0
 
 
 def gradient_of(output: Tensor, free: Tensor, **options: bool) -> Tensor:
@@ -28,8 +29,9 @@ def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tenso
     return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
 
 
-def _inverse(curvature: Tensor) -> Tensor:
+def _inverse(curvature: Tensor, damping: Tensor) -> Tensor:
     """A positive stand-in for the inverse, whatever the units of the coordinates. Flat directions get no step."""
+    curvature = curvature + torch.diag_embed(damping.copysign(curvature.diagonal(0, -2, -1)))
     diagonal = curvature.diagonal(0, -2, -1).abs()
     scale = torch.where(diagonal > 1e-200, diagonal.rsqrt(), 0)
     values, vectors = torch.linalg.eigh((curvature * scale[:, None] * scale[..., None]).nan_to_num(0, 0, 0))
@@ -40,7 +42,8 @@ def _inverse(curvature: Tensor) -> Tensor:
 class Newton:
     """Newton's method with backtracking. It keeps its Hessian from call to call, for as long as that predicts well."""
 
-    def __init__(self) -> None:
+    def __init__(self, logarithmic: Tensor) -> None:
+        self.logarithmic = logarithmic  # the coordinates that have no units, where a long step is always rash
         self.inverse: Tensor | None = None
         self.lengths: Tensor | None = None  # of each coordinate: about the change that costs a nat
 
@@ -54,7 +57,9 @@ class Newton:
         for _ in range(_MOST_ITERATIONS if thorough else 4):
             value, gradient, curvature = derivatives(objective, free, stale)
             if curvature is not None:
-                self.inverse = _inverse(curvature)
+                # The second term stills a coordinate whose gradient and curvature are both mere rounding.
+                damping = gradient.abs() / _LONGEST_LOG_STEP + 1e-12 * (value.abs()[:, None].nan_to_num(0, 0) + 1)
+                self.inverse = _inverse(curvature, damping * self.logarithmic)
                 self.lengths = curvature.diagonal(0, -2, -1).abs().median(0).values.rsqrt()
             assert self.inverse is not None
             step = (self.inverse @ gradient[..., None])[..., 0] * active[:, None]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..families import Form, Statistics
 from ..posteriors import Cells
 from ..program import Parameter
+from ..program.sites import base_constraint
 from .newton import Newton
 from .packing import Packing
 from .sources import Params, Source
@@ -24,7 +26,12 @@ class NumericBlock:
         log_prior: Callable[[Params], Tensor] | None,
     ) -> None:
         self.packing, self.sources, self.log_prior = Packing(parameters), sources, log_prior
-        self.newton = Newton()
+        unitless = [
+            item.constraint.event_dim < 2 and base_constraint(item.constraint) is not constraints.real
+            for item in parameters.values()
+        ]
+        sizes = torch.tensor(self.packing.sizes, dtype=torch.long)
+        self.newton = Newton(torch.tensor(unitless, dtype=torch.bool).repeat_interleave(sizes))
 
     def forms(self, params: Params, starts: int) -> tuple[dict[Cells, Form], Tensor]:
         """The forms, and for each source how near each start is to a collapse: shape (1 + sources, starts)."""

@@ -92,12 +92,11 @@ def _peak(program: Program, site: Site, term: Term, plate: Plate | None) -> floa
     real = base_constraint(support_of(site.distribution)) is constraints.real
     if not real or isinstance(value, Node) or not value.numel() or isinstance(site.scale, Tensor) or site.scale != 1:
         return math.inf
-    width = math.prod(site.distribution.event_shape)
-    columns = site.value.double().expand(*site.shape, *value.shape[value.dim() - len(site.distribution.event_shape) :])
-    columns = columns.reshape(*[1] * len(term.scope), *site.shape, -1)
+    event = value.shape[value.dim() - len(site.distribution.event_shape) :]
+    columns = site.value.double().expand((*site.shape, *event)).reshape(*[1] * len(term.scope), *site.shape, -1)
     sample = sample_of(term, columns, (*[1] * len(term.scope), *site.shape), plate, None)
     spread, floor = spread_and_floor(*sample[:2], joint=False)
-    return -float(floor.clamp(max=1e-6 * spread).log().sum(-1).max()) if width else math.inf
+    return -float(floor.clamp(max=1e-6 * spread).log().sum(-1).max())
 
 
 class Density:

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 
+from torch import Tensor
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -53,6 +55,8 @@ TRAILING = {
 # Operations along the dimensions named by an argument, with its position.
 ALONG = dict.fromkeys(_names("sum mean prod logsumexp softmax log_softmax cumsum flip"), 1) | {"take_along_dim": 2}
 
+JOINS = _names("stack cat")
+
 PRODUCTS = _names("matmul rmatmul mm mv bmm dot linear einsum tensordot")
 # Operations that refuse integers or bools, although any user would read them as numbers.
 NEED_FLOATS = PRODUCTS | _names("""
@@ -63,6 +67,7 @@ NEED_FLOATS = PRODUCTS | _names("""
 NEED_INDICES = {
     "getitem": 1,
     "setitem": 1,
+    "assign": 1,  # a setitem, as the tape keeps it
     "gather": 2,
     "index_select": 2,
     "take": 1,
@@ -86,3 +91,28 @@ def name_of(function: Callable) -> str:
 def is_in_place(name: str) -> bool:
     """Whether the operation writes into its first argument."""
     return name in ("setitem", "iand", "ior") or (name.endswith("_") and name not in ESCAPES)
+
+
+def core_ranks(name: str, args: tuple, kwargs: dict, tensors: list[Tensor]) -> dict[int, int] | None:
+    """For an operation on a batch, how many trailing dimensions it needs whole, by the `id` of each tensor."""
+    count, rank = len(args) + len(kwargs), tensors[0].dim()
+    if name in ELEMENTWISE and (name != "where" or count == 3):
+        core = 0
+    elif name in TRAILING and (name, count > 1) not in (("diag_embed", True), ("one_hot", False)):
+        core = TRAILING[name]
+    elif name == "pad" and kwargs.get("mode", "constant") == "constant" and len(args) == 2:
+        core = len(args[1]) // 2
+    elif name in ALONG or name in JOINS:
+        position = ALONG.get(name, 1)
+        dims = args[position] if len(args) > position else kwargs.get("dim")
+        dims = dims if isinstance(dims, tuple | list) else [dims]
+        if not dims or not rank or not all(type(dim) is int for dim in dims):
+            return None
+        core = rank - min(dim % (rank + (name == "stack")) for dim in dims)
+    elif name in ("linear", "matmul") and len(args) > 1 and args[0] is not args[1]:
+        if args[1].dim() <= 2:
+            return {id(tensor): tensor.dim() for tensor in tensors} | {id(args[0]): 1}
+        return dict.fromkeys(map(id, tensors), 2) if rank >= 2 else None
+    else:
+        return None
+    return dict.fromkeys(map(id, tensors), core)

@@ -145,7 +145,7 @@ class Tape(Casting):
             self._escape(name, args)
             return func(*args, **kwargs)
         rest, kwargs = map_operands(lambda item: before if item is target else item, args[1:], kwargs)
-        after = self.dispatch(name if name != "setitem" else "assign", pure, (before, *rest), kwargs)
+        after = self.dispatch("assign" if name == "setitem" else name, pure, (before, *rest), kwargs)
         target.data = after
         self._bind(target, self.value(after))
         return None if func is Tensor.__setitem__ else target
@@ -155,63 +155,35 @@ class Tape(Casting):
     ) -> Tensor | None:
         """Compute an operation once for all the repeats in its operands, if it is known to treat them alike."""
         first = args[0] if args else None
-        if name in operations.ELEMENTWISE and (name != "where" or len(args) + len(kwargs) == 3):
-            batch = broadcast_shape(
-                *(tensor.shape for tensor in (tensors[:1] if name in operations.COPIES else tensors))
-            )
-            return self._on_batch(name, func, args, kwargs, dict.fromkeys(map(id, tensors), 0), batch)
-        if not isinstance(first, Tensor):
-            return None
         if name == "getitem" and len(tensors) > 1:
-            return self._look_up(func, first, args[1] if type(args[1]) is tuple else (args[1],))
+            return self._look_up(func, args[0], args[1] if type(args[1]) is tuple else (args[1],))
         if name in operations.RESHAPES | operations.REARRANGEMENTS and id(first) in self._nodes:
             return self._view(name, func, args, kwargs)
-        if name in operations.TRAILING:
-            cores = dict.fromkeys(map(id, tensors), operations.TRAILING[name]) if len(args) + len(kwargs) < 4 else {}
-            if (
-                name == "diag_embed"
-                and len(args) + len(kwargs) > 1
-                or name == "one_hot"
-                and len(args) + len(kwargs) < 2
-            ):
-                return None
-        elif name in operations.ALONG:
-            position = operations.ALONG[name]
-            dims = args[position] if len(args) > position else kwargs.get("dim")
-            dims = list(dims) if isinstance(dims, tuple | list) else [dims]
-            if not dims or not all(type(dim) is int for dim in dims) or not first.dim():
-                return None
-            cores = dict.fromkeys(map(id, tensors), first.dim() - min(dim % first.dim() for dim in dims))
-        elif name == "linear" or (name == "matmul" and len(args) == 2 and args[1].dim() <= 2):
-            cores = {id(tensor): tensor.dim() for tensor in tensors} | {id(first): 1}
-        elif name == "matmul" and first.dim() >= 2:
-            cores = dict.fromkeys(map(id, tensors), 2)
-        else:
+        cores = operations.core_ranks(name, args, kwargs, tensors)
+        if cores is None:
             return None
-        if not cores or (len(cores) < len(tensors) and len(set(cores.values())) > 1):
-            return None
-        batch = broadcast_shape(*(tensor.shape[: tensor.dim() - cores[id(tensor)]] for tensor in tensors))
-        return self._on_batch(name, func, args, kwargs, cores, batch)
-
-    def _small(self, item: Any, core: int) -> tuple[Any, Any]:
-        """An operand, and its symbol, without its repeats except in the last `core` dimensions."""
-        lead = item.dim() - core
-        shape = (*self.value(item).shape[:lead], *item.shape[lead:])
-        return item.as_strided(shape, item.stride()), self._widened(item, shape)
-
-    def _run_small(self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict) -> tuple[Tensor, Node]:
-        items = {id(item): item for item in leaves((*args, *kwargs.values()))}
-        pairs = {key: self._small(items[key], core) for key, core in cores.items()}
-        small, small_kwargs = map_operands(lambda item: pairs[id(item)][0] if id(item) in pairs else item, args, kwargs)
-        symbols = map_operands(lambda item: pairs[id(item)][1] if id(item) in pairs else item, args, kwargs)
-        result = func(*small, **small_kwargs)
-        return result, Node(name, result.shape, func, *symbols)
-
-    def _on_batch(
-        self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict[int, int], batch: tuple[int, ...]
-    ) -> Tensor:
+        shaping = tensors[:1] if name in operations.COPIES else tensors
+        batch = broadcast_shape(*(tensor.shape[: tensor.dim() - cores[id(tensor)]] for tensor in shaping))
         result, node = self._run_small(name, func, args, kwargs, cores)
         return self._bind(result.expand(batch + result.shape[len(batch) :]), node)
+
+    def _run_small(self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict) -> tuple[Tensor, Node]:
+        """Run an operation without the repeats of its operands, except those in their last `cores[id]` dimensions."""
+        items = {id(item): item for item in leaves((*args, *kwargs.values())) if id(item) in cores}
+        leads = {key: self.value(item).shape[: item.dim() - cores[key]] for key, item in items.items()}
+        if name in operations.JOINS:  # they do not broadcast
+            leads = dict.fromkeys(leads, broadcast_shape(*leads.values()))
+        shapes = {key: (*lead, *items[key].shape[len(lead) :]) for key, lead in leads.items()}
+
+        def small(item: Any) -> Any:
+            return item.as_strided(shapes[id(item)], item.stride()) if id(item) in shapes else item
+
+        def symbol(item: Any) -> Any:
+            return self._widened(item, shapes[id(item)]) if id(item) in shapes else item
+
+        small_args, small_kwargs = map_operands(small, args, kwargs)
+        result = func(*small_args, **small_kwargs)
+        return result, Node(name, result.shape, func, *map_operands(symbol, args, kwargs))
 
     def _look_up(self, func: Callable, table: Tensor, index: tuple) -> Tensor | None:
         """`table[index]`, where some of the index are tensors of integers."""
