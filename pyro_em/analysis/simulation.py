@@ -1,8 +1,9 @@
-"""New observations from a fitted model."""
+"""New observations from a fitted model, and the expected value of the ones that it was given."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyro.distributions as dist
 import torch
@@ -15,6 +16,10 @@ from ..program.casting import Casting
 from ..program.drawing import Drawn, FreshNoise, expanded, mapped, value_shape
 from ..program.modules import module_mode
 
+if TYPE_CHECKING:
+    from ..variational.answers import Answers
+
+POSTERIOR_DRAWS = 200
 # Entries that the draws made together may hold at one site.
 BLOCK = 2**22
 _ZERO = " zero"
@@ -62,9 +67,49 @@ def sample(
 ) -> dict[str, Tensor]:
     """One new data set of the same shape and covariates, with the latents drawn afresh from their priors."""
     seed = int(torch.randint(2**62, ())) if seed is None else seed  # so that each call gives another
-    with estimate.on(args, model_kwargs) as program, isolated(seed):
+    with estimate.on(args, model_kwargs) as program, isolated(seed), _scope(estimate):
         drawn = simulate(program, {name: value[None] for name, value in estimate.params.items()})
     return {name: value[0] for name, value in drawn.items()}
+
+
+def reconstruct(estimate: Estimate, args: tuple, model_kwargs: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
+    """The expected observations given each row's posterior. For a Categorical site, the probability of each category."""
+    with estimate.on(args, model_kwargs) as program, posterior_answers(estimate, program) as draws:
+        means = [answers.reconstruct() for answers in draws]
+    return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in means[0]}
+
+
+@contextmanager
+def posterior_answers(estimate: Estimate, program: Program) -> Iterator[list["Answers"]]:
+    """The fit's posterior on some data: in one piece, or as equally likely draws where it is too tangled for that."""
+    from ..variational.answers import Answers
+    from ..variational.layout import Layout
+    from ..variational.pair import Pair, Proposal, Way
+
+    if (approximation := estimate.outcome.approximation) is not None:
+        with approximation.on(program) as answers:
+            yield [answers]
+        return
+    layout = Layout(program)
+    try:
+        pair = None if program.has_integrals else Pair(layout, Proposal())
+    except IntractableError:
+        pair = None
+    if pair is not None:
+        ways = [Way()]
+    else:
+        plan = estimate.plan_for(program)
+        assert plan is not None
+        draws = plan.posterior(estimate.params).draw(POSTERIOR_DRAWS)
+        names = tuple(site.name for site in layout.latents if not site.hidden)
+        pair = Pair(layout, Proposal(names=names), list_states=False)
+        ways = [Way(given={name: draws[name][index] for name in names}) for index in range(POSTERIOR_DRAWS)]
+    with module_mode(False, program.call.model):
+        yield [Answers(pair, estimate.params, way) for way in ways]
+
+
+def _scope(estimate: Estimate) -> Any:
+    return nullcontext() if estimate.outcome.approximation is None else estimate.outcome.approximation.scope()
 
 
 def _is_data(site: Site) -> bool:

@@ -1,5 +1,6 @@
 """Run a model or a guide with its latents really drawn, alone or for many inputs at once."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .casting import Casting
-from .run import Call, Reading, Run, _inside
+from .run import Call, Reading, Run
 from .sites import Role, Site, support_of
 
 Pick = Callable[[Site], Tensor]
@@ -23,7 +24,13 @@ class Drawn(Run):
     """A run whose latents come from `latents`, or else from `pick`. With `redraw`, its observations do too."""
 
     def __init__(
-        self, call: Call, reading: Reading, mode: Casting, latents: Mapping[str, Tensor], pick: Pick, redraw: bool = False
+        self,
+        call: Call,
+        reading: Reading,
+        mode: Casting,
+        latents: Mapping[str, Tensor],
+        pick: Pick,
+        redraw: bool = False,
     ) -> None:
         self.pick, self.redraw = pick, redraw
         super().__init__(call, reading, mode, latents)
@@ -57,11 +64,22 @@ def expanded(site: Site) -> Any:
     return distribution if tuple(distribution.batch_shape) == site.shape else distribution.expand(site.shape)
 
 
-def unpadded(site: Site) -> Tensor:
-    """An observed value with something scorable under its mask, where padding such as -1 may stand."""
-    if site.mask is None or site.distribution.event_shape or site.role is not Role.OBSERVED:
-        return site.value
-    return torch.where(site.mask, site.value, _inside(site.distribution, site.value.dtype).to(site.value.dtype))
+def unclamped(site: Site, log_prob: Tensor) -> Tensor:
+    """The site's log-density with -inf where a probability is 0, which torch rounds up to the dtype's epsilon."""
+    inner = getattr(site.distribution, "_categorical", site.distribution)
+    listed = isinstance(inner, torch.distributions.Categorical | torch.distributions.Bernoulli)
+    if not listed or inner._param is not vars(inner).get("probs"):
+        return log_prob
+    return torch.where(log_prob > math.log(2 * torch.finfo(log_prob.dtype).eps), log_prob, -math.inf)
+
+
+class SafeLogs(Casting):
+    """Casting under which log 0, the mark of an impossible state, passes back no gradient instead of NaN."""
+
+    def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        if name in ("log", "xlogy") and args and isinstance(args[-1], Tensor) and args[-1].is_floating_point():
+            args = (*args[:-1], torch.where(args[-1] == 0, 0, args[-1]))
+        return func(*args, **kwargs)
 
 
 def enumerating() -> bool:

@@ -1,0 +1,128 @@
+"""The two identities behind EM and the VAE, measured on a fit.
+
+log-likelihood = ELBO + KL gap
+ELBO = reconstruction − prior term
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from torch import Tensor
+
+from ..estimate import Estimate
+from ..program import Program
+from ..program.modules import module_mode
+from ..variational import importance
+from ..variational.answers import Answers
+from ..variational.approximation import FittedGuide
+from ..variational.layout import Layout
+from ..variational.pair import Pair
+from ..variational.proposals import propose
+from ..variational.refinement import amortization_gap
+from ..variational.terms import Terms
+from .simulation import posterior_answers
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """Totals over the rows, in nats. An error is a Monte Carlo standard error, and 0 for what is exact."""
+
+    log_likelihood: float
+    elbo: float
+    kl_gap: float  # KL(q ‖ posterior)
+    reconstruction: float  # E_q log p(x | z)
+    kl_prior: float  # KL(q ‖ prior)
+    exact: bool  # whether the log-likelihood is; otherwise it is estimated by importance sampling
+    error: float  # of the log-likelihood
+    elbo_error: float
+    family_gap: float  # the part of the gap that the best q of the guide's family for each row would still have
+    amortization_gap: float  # the rest
+    kl_by_dimension: Mapping[str, Tensor]  # for each latent, each entry's KL from the prior, averaged over the rows
+
+    def __str__(self) -> str:
+        lines = [
+            ("log-likelihood", self.log_likelihood, "exact" if self.exact else f"± {self.error:.3f}, an estimate"),
+            ("  ELBO", self.elbo, f"± {self.elbo_error:.3f}" if self.elbo_error else ""),
+            ("    reconstruction", self.reconstruction, ""),
+            ("    − prior term", -self.kl_prior, ""),
+            ("  KL gap", self.kl_gap, ""),
+            ("    family of q", self.family_gap, ""),
+            ("    amortization", self.amortization_gap, ""),
+        ]
+        return "\n".join(f"{label:20}{value:14.3f}  {note}".rstrip() for label, value, note in lines)
+
+
+def bound(
+    estimate: Estimate,
+    args: tuple,
+    model_kwargs: Mapping[str, Any] | None = None,
+    guide: Callable[..., Any] | None = None,
+) -> Decomposition:
+    """Take the bound apart at the fitted parameters, for the fit's own q or for another guide.
+
+    That guide's parameters come from the param store if they are there, and else keep their initial values.
+    """
+    stored = {name: value.detach().double() for name, value in pyro.get_param_store().items()}
+    with estimate.on(args, model_kwargs) as program:
+        weighted = program is estimate.program and estimate.options.weights is not None
+        frequencies = estimate.options.weights if weighted else torch.ones(program.rows)
+        assert frequencies is not None
+        log_likelihood, error = _log_likelihood(estimate, program, frequencies)
+        exact = estimate.plan_for(program) is not None
+        own = guide is None
+        with posterior_answers(estimate, program) if own else _answers_of(guide, estimate, program, stored) as draws:
+            pairs = torch.cat([_draws_of_the_bound(answers, frequencies) for answers in draws])
+            by_dimension = draws[0].divergence_by_entry(frequencies if weighted else None) if len(draws) == 1 else {}
+            reconstruction, elbo = pairs.mean(0).tolist()
+            if own and estimate.outcome.approximation is None:
+                elbo, elbo_error, amortization = log_likelihood, 0.0, 0.0
+            else:
+                elbo_error = float(pairs[:, 1].std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0
+                amortization = amortization_gap(draws[0], frequencies) if math.isfinite(elbo) else math.inf
+    gap = log_likelihood - elbo
+    amortization = max(min(amortization, gap), 0.0)
+    parts = log_likelihood, elbo, gap, reconstruction, reconstruction - elbo
+    return Decomposition(*parts, exact, error, elbo_error, gap - amortization, amortization, by_dimension)
+
+
+def _log_likelihood(estimate: Estimate, program: Program, frequencies: Tensor) -> tuple[float, float]:
+    if estimate.plan_for(program) is not None:
+        return estimate.total(program, estimate.pointwise(program)), 0.0
+    with estimate.outcome.approximation.on(program) as answers:
+        found = importance.log_likelihood(answers)
+    return estimate.total(program, found.pointwise), found.error(frequencies)
+
+
+@contextmanager
+def _answers_of(
+    guide: Any, estimate: Estimate, program: Program, stored: Mapping[str, Tensor]
+) -> Iterator[list[Answers]]:
+    if isinstance(guide, FittedGuide):
+        with guide.approximation.on(program) as answers:
+            yield [Answers(answers.pair, {**answers.values, **estimate.params})]
+        return
+    layout = Layout(program)
+    with module_mode(False, program.call.model, guide):
+        proposal = propose(guide, layout, {name: v for name, v in stored.items() if name not in estimate.params})
+        own = {name: item.value for name, item in proposal.parameters.items()}
+        yield [Answers(Pair(layout, proposal), {**estimate.params, **own})]
+
+
+def _draws_of_the_bound(answers: Answers, frequencies: Tensor) -> Tensor:
+    """The reconstruction and the ELBO under each of some draws, with shape (draws, 2)."""
+    count = answers.affordable(16, 1000) if answers.pair.sampled and not answers.way.given else 1
+    totals = torch.zeros(count, 2)
+    for batch in answers.chunks():
+        shares = frequencies.expand(answers.layout.rows)
+        shares = shares if batch.rows is None else shares[batch.rows]
+
+        def read(terms: Terms, shares: Tensor = shares) -> list[Tensor]:
+            return [torch.stack([terms.expected(terms.of("data")).over(shares), terms.bound().over(shares)])]
+
+        totals += torch.stack([found[0] for found in answers.repeat(read, count, batch)])
+    return totals

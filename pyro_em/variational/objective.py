@@ -1,0 +1,132 @@
+"""The ELBO of a pair and its gradient, with Pyro's handlers out of the loop."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..program.modules import module_mode
+from .batches import Batch, Batcher
+from .capture import Captured
+from .grid import added
+from .pair import Pair
+from .probing import chunk_size
+from .terms import Terms, Total
+from .weights import Weights
+
+# A score is averaged over about this many draws of a row's latents, so that its noise is small.
+SCORED_DRAWS = 2000
+
+
+class Objective(Protocol):
+    """What is climbed, on the scale of the whole data."""
+
+    def gradients(self, *rows: Tensor) -> Sequence[Tensor]:
+        """On some rows, or all: the bound, the log prior, then the gradient of their sum for each leaf that moves."""
+
+    def estimate(self, batch: Batch) -> float:
+        """The bound plus the log prior, from one batch."""
+
+    def notice_changes(self) -> None:
+        """Look again at the user's callables, which a callback may have changed."""
+
+
+class Elbo:
+    """Reparameterised where it can be, with listed states summed and KL terms in closed form where they exist.
+
+    `frequencies` weighs the rows. `prior_weight`, if given, multiplies the prior term in the gradient, and may change.
+    """
+
+    def __init__(
+        self,
+        pair: Pair,
+        batcher: Batcher,
+        weights: Weights,
+        moving: Sequence[str],
+        frequencies: Tensor | None = None,
+        prior_weight: Tensor | None = None,
+    ) -> None:
+        self.pair, self.batcher, self.weights, self.prior_weight = pair, batcher, weights, prior_weight
+        self.frequencies = None if frequencies is None else frequencies.to(pair.dtype)
+        self.rows = pair.layout.rows if frequencies is None else int(frequencies.count_nonzero())
+        self._leaves = [weights.leaves[name] for name in moving]
+        state = [*weights.state, *([] if prior_weight is None else [prior_weight])]
+        self.gradients = Captured(self._gradients, state, pair.owners)
+        self._estimates: dict[int, tuple[Batch, Captured]] = {}
+
+    def notice_changes(self) -> None:
+        for captured in (self.gradients, *(captured for _, captured in self._estimates.values())):
+            captured.notice_changes()
+
+    def estimate(self, batch: Batch) -> float:
+        def compute() -> list[Tensor]:
+            with torch.no_grad():
+                terms = self.pair.evaluate(self.weights.values(), batch)
+                return [self._total(terms.bound(), batch) + _or_zero(terms.log_prior())]
+
+        if id(batch) not in self._estimates:
+            self._estimates[id(batch)] = batch, Captured(compute, self.weights.state, self.pair.owners)
+        return float(self._estimates[id(batch)][1]()[0])
+
+    def _gradients(self, *rows: Tensor) -> list[Tensor]:
+        batch, values = self.batcher(*rows), self.weights.values()
+        terms = self.pair.evaluate(values, batch)
+        if terms.of("score"):
+            bound, surrogate = self._with_baseline([terms, self.pair.evaluate(values, batch)], batch)
+        else:
+            bound = self._total(terms.bound(), batch)
+            surrogate = bound if self.prior_weight is None else self._total(terms.bound(self.prior_weight), batch)
+        log_prior = terms.log_prior()
+        hints = [self._total(terms.expected(terms.of("hint")), batch)] if terms.of("hint") else []
+        surrogate = added([surrogate, *hints, *([] if log_prior is None else [log_prior])])
+        if not surrogate.requires_grad:
+            return [bound, _or_zero(log_prior), *map(torch.zeros_like, self._leaves)]
+        gradients = torch.autograd.grad(surrogate, self._leaves, materialize_grads=True)
+        return [bound.detach(), _or_zero(log_prior).detach(), *(gradient.contiguous() for gradient in gradients)]
+
+    def _with_baseline(self, draws: list[Terms], batch: Batch) -> tuple[Tensor, Tensor]:
+        """For draws that pass no gradient: the score-function estimate, in which each draw is the other's baseline."""
+        bounds = [terms.bound(self.prior_weight, scored=True) for terms in draws]
+        parts = []
+        for terms, own, other in zip(draws, bounds, reversed(bounds), strict=True):
+            ones = terms.scores()
+            rows = None if ones.rows is None or other.rows is None else _centred(ones.rows) * other.rows.detach()
+            shared = None if ones.shared is None else _centred(ones.shared) * self._total(other, batch).detach()
+            parts.append(self._total(own, batch) - self._total(Total(rows, shared), batch))
+        return added(self._total(terms.bound(), batch) for terms in draws) / 2, added(parts) / 2
+
+    def _total(self, total: Total, batch: Batch) -> Tensor:
+        inflation = 1.0 if batch.rows is None else self.rows / len(batch.rows)
+        if self.frequencies is None:
+            return total.over(inflation)
+        frequencies = self.frequencies if batch.rows is None else self.frequencies[batch.rows]
+        return total.over(frequencies * inflation)
+
+
+class Judge:
+    """The objective on the same rows and with the same noise each time, so that small gains show."""
+
+    def __init__(self, objective: Objective, pair: Pair, batcher: Batcher, rows: Tensor | None) -> None:
+        self.objective, self.owners = objective, pair.owners
+        self.batches = list(batcher.chunks(chunk_size(pair), rows))
+        count = pair.layout.rows if rows is None else len(rows)
+        self.draws = min(math.ceil(SCORED_DRAWS / count), 32) if pair.sampled else 1
+
+    def __call__(self) -> float:
+        with torch.random.fork_rng(devices=[]), module_mode(False, *self.owners):
+            torch.default_generator.manual_seed(0)
+            try:
+                scores = [self.objective.estimate(batch) for batch in self.batches for _ in range(self.draws)]
+            except torch.linalg.LinAlgError:
+                return -math.inf
+        return sum(scores) / len(scores) if all(map(math.isfinite, scores)) else -math.inf
+
+
+def _centred(ones: Tensor) -> Tensor:
+    return ones - ones.detach()
+
+
+def _or_zero(tensor: Tensor | None) -> Tensor:
+    return torch.zeros(()) if tensor is None else tensor

@@ -1,0 +1,108 @@
+"""Two ways to step along a gradient: Adam with a rate for each entry, or an optimiser of Pyro's."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyro
+import torch
+from numba import njit
+from torch import Tensor
+
+# The second moment forgets quickly, since a probability on its way to 0 has a gradient that falls exponentially.
+FIRST_DECAY, SECOND_DECAY = 0.9, 0.99
+
+
+class Optimiser(Protocol):
+    leaves: Mapping[str, Tensor]
+
+    def refresh(self) -> None:
+        """Begin a round."""
+
+    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
+        """Move the leaves uphill. Returns the name of one whose gradient was not finite, and so was not followed."""
+
+
+class Adam:
+    """Adam on `leaves`. At the start of each round it forgets its moments, and asks `rates` for each entry's rate."""
+
+    def __init__(self, leaves: Mapping[str, Tensor], rates: Callable[[], Mapping[str, Tensor]]) -> None:
+        self.leaves, self._rates = leaves, rates
+        self._arrays: list[tuple[np.ndarray, ...]] = []
+        self._count = 0
+
+    def refresh(self) -> None:
+        rates, self._arrays, self._count = self._rates(), [], 0
+        for name, leaf in self.leaves.items():
+            values = leaf.detach().view(-1).numpy()
+            rate = rates[name].to(leaf.dtype).expand(leaf.shape).contiguous().view(-1).numpy()
+            self._arrays.append((values, np.zeros_like(values), np.zeros_like(values), rate))
+
+    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
+        self._count += 1
+        # The first steps of a round move every entry by its full rate at once, so they are eased in.
+        size = (
+            rate
+            * min(1.0, self._count / 10)
+            * math.sqrt(1 - SECOND_DECAY**self._count)
+            / (1 - FIRST_DECAY**self._count)
+        )
+        spoiled = None
+        for name, gradient, arrays in zip(self.leaves, gradients, self._arrays, strict=True):
+            if _update(gradient.numpy().ravel(), *arrays, size):
+                spoiled = name
+        return spoiled
+
+
+@njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "arcp", "afn", "nsz"})
+def _update(
+    gradient: np.ndarray, values: np.ndarray, first: np.ndarray, second: np.ndarray, rates: np.ndarray, size: float
+) -> int:
+    """One pass. An entry with no gradient, such as a row outside the batch, stays as it is."""
+    kind = values.dtype.type
+    step, tiny, most, spoiled = kind(size), kind(1e-15), kind(1e18 if values.itemsize == 4 else 1e150), 0
+    for index in range(len(values)):
+        slope = gradient[index]
+        finite = abs(slope) < np.inf
+        spoiled += not finite
+        moves = finite & (slope != 0)
+        slope = min(max(slope, -most), most)
+        mean = first[index] + kind(1 - FIRST_DECAY) * (slope - first[index])
+        square = second[index] + kind(1 - SECOND_DECAY) * (slope * slope - second[index])
+        change = step * rates[index] * mean / (np.sqrt(square) + tiny)
+        first[index] = mean if moves else first[index]
+        second[index] = square if moves else second[index]
+        values[index] += change if moves else kind(0)
+    return spoiled
+
+
+class Borrowed:
+    """A `pyro.optim` object, on its own schedule. It sees the gradient of the loss on the whole data, as under SVI."""
+
+    def __init__(self, leaves: Mapping[str, Tensor], optim: Any) -> None:
+        if not isinstance(optim, pyro.optim.PyroOptim):
+            raise TypeError(f"optim={optim!r} is not one of Pyro's optimisers, such as pyro.optim.Adam({{'lr': 1e-3}})")
+        self.leaves, self._optim, self._named = leaves, optim, False
+
+    def refresh(self) -> None:
+        pass
+
+    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
+        for (name, leaf), gradient in zip(self.leaves.items(), gradients, strict=True):
+            if not math.isfinite(gradient.sum()):
+                return name
+            leaf.grad = -gradient
+        if self._named:
+            self._optim(self.leaves.values())
+        else:
+            self._first_step()
+        return None
+
+    def _first_step(self) -> None:
+        """Pyro asks the param store for each tensor's name, to look up its settings."""
+        with pyro.get_param_store().scope(), torch.enable_grad():
+            for name, leaf in self.leaves.items():
+                pyro.get_param_store()[name] = leaf
+            self._optim(self.leaves.values())
+        self._named = True

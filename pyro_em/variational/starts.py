@@ -1,0 +1,66 @@
+"""Where SVI starts."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import IntractableError
+from ..method import Options
+from ..planning import make_plan
+from .ascent import Schedule
+from .layout import Layout
+from .trainer import Trainer
+
+TRIAL_STEPS = 300
+
+
+def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None:
+    """The best point of EM's search, for a model with classes and an exact E-step: SVI cannot leave a poor optimum."""
+    program = layout.program
+    if (
+        options.starts == 1
+        or options.max_steps == 0
+        or layout.network_weights
+        or not program.summed
+        or not program.free
+    ):
+        return None
+    from ..em import search
+
+    try:
+        plan = make_plan(program, options.weights)
+    except IntractableError:
+        return None
+    outcome = search(plan, replace(options, max_steps=None, tol=1e-4 * program.rows**0.5, accelerate=True))
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    return outcome.params
+
+
+def keep_best_start(trainer: Trainer, count: int, prepare: Callable[[], None]) -> None:
+    """Run the given start and some random ones briefly, and leave the weights where the best of them got."""
+    weights, judge = trainer.weights, trainer.judge()
+    origin, results = weights.snapshot(), []
+    for start in range(count):
+        weights.restore(origin)
+        if start:
+            _scatter(trainer)
+        prepare()
+        ascent = trainer.ascent(Schedule(TRIAL_STEPS, judge), lambda: None)
+        ascent.run()
+        ascent.finish()
+        results = [max([*results, (ascent.best_score, weights.snapshot())], key=lambda result: result[0])]
+    weights.restore(results[0][1])
+
+
+def _scatter(trainer: Trainer) -> None:
+    """Shuffle each layer's weights, which draws them anew, and move the model's other parameters by about a unit."""
+    units = trainer.rates.units()
+    for name, leaf in trainer.weights.leaves.items():
+        entries = leaf.detach()
+        if isinstance(trainer.pair.parameters[name].leaf, torch.nn.Parameter) and entries.dim() > 1:
+            entries.copy_(entries.flatten()[torch.randperm(entries.numel())].view_as(entries))
+        elif name in trainer.of_model and trainer.pair.parameters[name].constraint.event_dim < 2:
+            entries.add_(0.5 * units[name] * torch.randn_like(entries))

@@ -1,0 +1,258 @@
+"""`train`: a program and its options in, an outcome with a learned posterior out."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import transform_to
+
+from ..method import Options, Outcome
+from ..program import Program
+from ..program.loading import require_separate_rows
+from ..program.modules import Buffers, module_mode
+from ..progress import Progress
+from . import checks, holding, starts
+from .approximation import Approximation
+from .ascent import Ascent, Schedule
+from .batches import Batcher
+from .capture import repeated
+from .guide import AmortizedGuide
+from .history import History, Step
+from .layout import Layout
+from .pair import Pair, Way
+from .probing import chunk_size, find_batcher, modules_of
+from .proposals import propose
+from .trainer import Trainer
+
+MAX_STEPS = 50_000
+# The default `tol`: this many nats, or this many for each row if that is more.
+TOL, TOL_PER_ROW = 0.01, 1e-5
+NETWORK_TOL_PER_ROW = 2e-3
+
+
+def train(program: Program, inference: str, options: Options) -> Outcome:
+    """Fit by SVI with an amortized guide ("vae"), or with a q for each row ("variational_em")."""
+    by_turns = inference == "variational_em"
+    if by_turns:
+        options = replace(options, guide=None, loss=None, held_out=None)
+    if options.callback is not None and not callable(options.callback):
+        raise TypeError(f"callback={options.callback!r} is not callable")
+    layout = Layout(program)
+    if options.weights is not None and layout.has_shared_latents:
+        raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
+    guide = AmortizedGuide(program.call.model) if options.guide is None else options.guide
+    with module_mode(False, program.call.model, guide):
+        if isinstance(guide, AmortizedGuide):
+            guide.adopt(program)
+            if not guide.built:
+                guide.build(layout, amortize=not by_turns)
+        run = _Training(layout, guide, options, by_turns)
+    with run.buffers.in_place():
+        try:
+            run.climb()
+        except KeyboardInterrupt:
+            run.interrupted = True
+        run.finish()
+    return run.outcome()
+
+
+class _Training:
+    """One fit, from its start to its outcome."""
+
+    def __init__(self, layout: Layout, guide: Callable[..., Any], options: Options, by_turns: bool) -> None:
+        self.layout, self.program, self.guide, self.options = layout, layout.program, guide, options
+        proposal = propose(guide, layout)
+        spread = self.program.reading.modes.intersection(proposal.names) - self.program.reading.fixed
+        self.pair = Pair(layout, proposal, spread=spread)
+        initial = {name: item.value for name, item in self.pair.parameters.items()}
+        batcher = self._batcher(initial)
+        usable = None if options.weights is None or batcher.style is None else options.weights.nonzero()[:, 0]
+        if options.weights is None or usable is not None:
+            checks.require_finite_start(self.pair, initial, next(batcher.chunks(chunk_size(self.pair), usable)))
+        dtype = torch.float32 if _single_precision_serves(layout, options) else torch.float64
+        self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
+        pair, batcher = Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
+        self.trainer = Trainer(pair, batcher, initial, self.buffers, options, by_turns)
+        self.history = History(self.program, options.weights)
+        self.ascent: Ascent | None = None
+        self.interrupted = self.called_off = self.validating = False
+
+    def climb(self) -> None:
+        trainer, options = self.trainer, self.options
+        borrowed = holding.may_overfit(trainer, options)
+        held_out = holding.DEFAULT_SHARE if borrowed else options.held_out
+        self.validating = held_out is not None
+        if held_out is not None:
+            judge = holding.held_out_judge(trainer, self.guide, held_out)
+        else:
+            judge = None if options.tol == 0 else trainer.judge()
+        if not trainer.weights.leaves:
+            return
+        most = MAX_STEPS if options.max_steps is None else options.max_steps
+        with module_mode(True, *self.pair.owners), Progress("SVI", options.progress, options.max_steps) as progress:
+            self._start()
+            idle_rounds = 3 if self.validating else 6
+            self._ascend(Schedule(most, judge, self._tol, idle_rounds, options.kl_warmup, self._total_weight), progress)
+            assert self.ascent is not None
+            if borrowed and self.ascent.settled:
+                # The rows that were kept out still have something to teach, while the rate runs down.
+                self.ascent.finish()
+                trainer.train_on(trainer.all_rows)
+                first, steps = self.ascent, min(most - self.ascent.steps, max(100, self.ascent.best_step // 4))
+                self._ascend(Schedule(steps, rate=0.5, taper=1.0), progress)
+                self.ascent.settled = first.settled and not self.ascent.diverged
+
+    def finish(self) -> None:
+        """Settle on the best point."""
+        if self.ascent is not None:
+            self.ascent.finish(at_best=self.options.tol != 0 or self.validating or self.interrupted)
+
+    def outcome(self) -> Outcome:
+        values = self.trainer.weights.values(torch.float64)
+        values |= _medians(self.pair, values, self.trainer.batcher.style)
+        params = {name: values[name] for name in self.program.parameters}
+        own = {name: values[name] for name in self.pair.proposal.parameters}
+        for name, item in self.pair.proposal.parameters.items():
+            if isinstance(item.leaf, torch.nn.Parameter):
+                item.write(own[name])
+        self.buffers.write()
+        modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
+        approximation = Approximation(self.program, self.guide, params, own, Buffers(modules, torch.float64))
+        converged, status = self._status()
+        messages = [] if converged or self.called_off or self.options.tol == 0 else [f"not converged: {status}"]
+        with module_mode(False, *self.pair.owners), self.buffers.in_place():
+            self._close_history(params)
+            if not self.interrupted and self.history.lines[1:]:
+                pair = Pair(self.layout, self.pair.proposal)
+                messages += checks.collapse_warnings(pair, values, Batcher(self.layout, self.trainer.batcher.style))
+        return Outcome(params, converged, status, self.history, messages, self.interrupted, approximation)
+
+    def _batcher(self, initial: Mapping[str, Tensor]) -> Batcher:
+        batcher, size = find_batcher(self.pair, initial), self.options.batch_size
+        if batcher.style is None and size is not None and size < self.layout.rows:
+            require_separate_rows(self.program, None, "taking minibatches")
+            raise ValueError(
+                f"batch_size={size}: the model and the guide cannot be run on some of the rows alone. Pass the data as "
+                "arguments and size the plate by them, or index them with the plate's subsample; or drop `batch_size`."
+            )
+        return batcher
+
+    def _start(self) -> None:
+        trainer, options = self.trainer, self.options
+        searched = starts.searched_by_em(self.layout, options)
+        if searched is not None:
+            trainer.weights.set(searched)
+
+        def prepare() -> None:
+            # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.
+            classes = self.pair.grid.guided and not self.layout.network_weights and options.optim is None
+            if trainer.of_guide and (classes or searched is not None or trainer.by_turns):
+                trainer.fit_guide(2000 if searched is not None else 200, 10 * self._tol, 1)
+
+        if searched is None and (options.starts or 1) > 1 and options.max_steps != 0:
+            starts.keep_best_start(trainer, options.starts or 1, prepare)
+        else:
+            prepare()
+
+    def _ascend(self, schedule: Schedule, progress: Progress) -> None:
+        trainer, options, lines = self.trainer, self.options, self.history.lines
+        small = not self.layout.network_weights
+
+        def set_prior_weight() -> None:
+            if trainer.prior_weight is not None:
+                trainer.prior_weight.fill_(min(1.0, (len(lines) + 1) / options.kl_warmup))
+
+        def after_step() -> None:
+            assert self.ascent is not None
+            lines.append(trainer.last)
+            set_prior_weight()
+            if small and len(lines) & (len(lines) - 1) == 0:  # steps 1, 2, 4, ...
+                self.history.marks[len(lines)] = self._params()
+            if len(lines) % 16 == 0:
+                progress.show(len(lines), sum(trainer.last))
+            if options.callback is not None:
+                held_out = self.ascent.score if options.held_out is not None else None
+                if options.callback(Step(len(lines), sum(trainer.last), held_out, self._params)) is True:
+                    self.ascent.stopped = self.called_off = True
+
+        if small and not lines:
+            self.history.marks[0] = self._params()
+        set_prior_weight()
+        self.ascent = trainer.ascent(schedule, after_step)
+        self.ascent.run()
+
+    def _params(self) -> dict[str, Tensor]:
+        values = self.trainer.weights.values(torch.float64)
+        return {name: values[name] for name in self.program.parameters}
+
+    def _close_history(self, params: dict[str, Tensor]) -> None:
+        judge = self.trainer.judge(self.trainer.all_rows)
+        with torch.no_grad():
+            log_prior = self.trainer.pair.evaluate(self.trainer.weights.values(), judge.batches[0]).log_prior()
+        prior = 0.0 if log_prior is None else float(log_prior)
+        self.history.marks[len(self.history.lines)] = params
+        self.history.lines.append((judge() - prior, prior))
+
+    def _status(self) -> tuple[bool, str]:
+        ascent, steps = self.ascent, len(self.history.lines)
+        spoiled = [name for name, count in self.trainer.spoiled.items() if count > steps / 2]
+        if self.interrupted:
+            return False, f"interrupted after {steps} steps"
+        if ascent is None:
+            return True, "there is nothing to fit"
+        if spoiled:
+            return (
+                False,
+                f"the gradient of {spoiled[0]!r} was not finite in most steps; look for log 0 or 0/0 in the model",
+            )
+        if ascent.diverged:
+            return False, f"the ELBO kept falling or was not finite, so the best of {steps} steps was kept"
+        if self.called_off:
+            return False, f"stopped by the callback after {steps} steps"
+        if not ascent.settled:
+            return False, f"reached max_steps={steps}"
+        return True, f"converged after {steps} steps: the {'held-out ' * self.validating}ELBO stopped rising"
+
+    @property
+    def _total_weight(self) -> float:
+        return float(self.layout.rows if self.options.weights is None else self.options.weights.sum())
+
+    @property
+    def _tol(self) -> float:
+        per_row = NETWORK_TOL_PER_ROW if self.layout.network_weights else TOL_PER_ROW
+        return max(TOL, per_row * self._total_weight) if self.options.tol is None else self.options.tol
+
+
+def _single_precision_serves(layout: Layout, options: Options) -> bool:
+    """For networks that the user made in float32, on data whose variation float32 can hold. Scoring is in float64."""
+    leaves = [item.leaf for item in layout.program.free.values() if isinstance(item.leaf, torch.nn.Parameter)]
+    if not layout.network_weights or options.loss is not None or any(leaf.dtype != torch.float32 for leaf in leaves):
+        return False
+    for site in (site for site in layout.data if site.value.numel()):
+        rows = site.value.double().reshape(len(torch.atleast_1d(site.value)), -1)
+        low, high = rows.aminmax(dim=0)
+        size, span = torch.maximum(low.abs(), high.abs()), high - low
+        if size.max() > 1e4 or ((size > 100 * span) & (span > 0)).any():
+            return False
+    return True
+
+
+def _medians(pair: Pair, values: Mapping[str, Tensor], style: Any) -> dict[str, Tensor]:
+    """The guide's median of each parameter to which it gives a distribution."""
+    if not pair.spread:
+        return {}
+    batch = Batcher(pair.layout, style)(None if style is None else torch.arange(2))
+
+    def draw() -> list[Tensor]:
+        with torch.no_grad(), module_mode(False, *pair.owners):
+            sites = pair.run_guide(values, batch, Way(), {}, {})
+        return [sites[name].value for name in names]
+
+    names, found = sorted(pair.spread), {}
+    for name, draws in zip(names, zip(*repeated(draw, 4001, pair.owners), strict=True), strict=True):
+        item = pair.parameters[name]
+        transform = transform_to(item.constraint)  # entry by entry, a median could leave the constraint
+        found[name] = transform(transform.inv(torch.stack(draws)).median(0).values).reshape(item.value.shape)
+    return found
