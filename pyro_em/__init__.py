@@ -1,9 +1,22 @@
 """Fit an ordinary Pyro model by exact EM or as a VAE."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from .em import ExactEM
 from .errors import FitInterrupted, FitWarning, IntractableError
 from .explaining import explain
 from .fitting import fit
 from .result import Fit
 
-__all__ = ["ExactEM", "Fit", "FitInterrupted", "FitWarning", "IntractableError", "explain", "fit"]
+if TYPE_CHECKING:
+    from .variational import AmortizedGuide
+
+__all__ = ["AmortizedGuide", "ExactEM", "Fit", "FitInterrupted", "FitWarning", "IntractableError", "explain", "fit"]
+
+
+def __getattr__(name: str) -> Any:
+    """The names whose modules a fit by EM need not wait for."""
+    if name == "AmortizedGuide":
+        return import_module(".variational", __name__).AmortizedGuide
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

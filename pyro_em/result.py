@@ -1,14 +1,17 @@
 """`Fit`: a thin front to the analyses."""
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from .analysis import printing
+from .analysis import conversion, printing, simulation
+from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
+from .errors import FitWarning
 from .estimate import Estimate
 from .planning.dimension import count_free, count_nominal
 from .program import Bound, isolated
@@ -16,7 +19,14 @@ from .program import Bound, isolated
 if TYPE_CHECKING:
     import pandas as pd
 
+    from .analysis.bound import Decomposition
+
 Keywords = Mapping[str, Any] | None
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in messages:
+        warnings.warn(message, FitWarning, stacklevel=3)
 
 
 class Fit:
@@ -28,11 +38,31 @@ class Fit:
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate = estimate
+        self._uncertainty = Uncertainty(estimate)
 
     @property
     def params(self) -> dict[str, Tensor]:
         """A copy of the fitted values, by the model's own names, constrained and in float64."""
         return {name: value.clone() for name, value in self._estimate.params.items()}
+
+    @property
+    def standard_errors(self) -> dict[str, Tensor]:
+        """The default kind of `errors`, in the shapes of `params`: NaN on a boundary, or where not identified."""
+        found = self._uncertainty.errors()
+        _warn(self._uncertainty.cautions(*["without a standard error"] * 2))
+        return found.standard_errors
+
+    def errors(self, kind: str | None = None, *, clusters: Any = None) -> Errors:
+        """A record of `standard_errors`, with the flags `boundary` and `unidentified` that explain each NaN.
+
+        Args:
+            kind: "observed" inverts the observed information of the marginal likelihood. "sandwich" holds under a
+                wrong model too, and is the default with `clusters` or with weights that are not whole numbers.
+            clusters: A label for each row. Rows with the same label may depend on each other.
+        """
+        found = self._uncertainty.errors(kind, clusters)
+        _warn(self._uncertainty.cautions())
+        return found
 
     @property
     def converged(self) -> bool:
@@ -91,6 +121,57 @@ class Fit:
             if estimate.outcome.approximation is not None:
                 return estimate.outcome.approximation.predict(program)
             return estimate.exact_posterior(program).best()
+
+    def sample(self, *args: Any, model_kwargs: Keywords = None, seed: int | None = None) -> dict[str, Tensor]:
+        """New observations given the covariates, by site, with the latents drawn afresh from their priors."""
+        return simulation.sample(self._estimate, args, model_kwargs, seed)
+
+    def reconstruct(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Tensor]:
+        """The expected observations given each row's posterior, by site."""
+        return simulation.reconstruct(self._estimate, args, model_kwargs)
+
+    def bound(
+        self, *args: Any, guide: Callable[..., Any] | None = None, model_kwargs: Keywords = None
+    ) -> "Decomposition":
+        """A record of `log_likelihood`, `elbo`, `kl_gap`, `reconstruction`, `kl_prior` and `exact`.
+
+        It is for the fit's own q, or for another `guide` at the fitted parameters.
+        """
+        from .analysis.bound import bound
+
+        return bound(self._estimate, args, model_kwargs, guide)
+
+    def to_arviz(
+        self,
+        draws: int = 1000,
+        method: str = "laplace",
+        *,
+        latents: bool | None = None,
+        clusters: Any = None,
+        coords: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        max_entries: float = conversion.MAX_ENTRIES,
+        seed: int | None = 0,
+        progress: bool = True,
+    ) -> Any:
+        """Draws around the estimate as one chain: an `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x.
+
+        Args:
+            draws: How many.
+            method: "laplace" draws from a Normal with the covariance behind `standard_errors`, "sandwich" from one
+                with the sandwich covariance, and "bootstrap" refits the model to resampled rows.
+            latents: Whether `posterior` holds the latents too. By default it does after SVI.
+            clusters: A label for each row, for a clustered sandwich or bootstrap.
+            coords: Labels by dimension.
+            dims: Names of the dimensions, by variable.
+            max_entries: Arrays of draws by rows that would hold more numbers are left out, with a warning.
+            seed: The same seed gives the same draws. With None they continue from torch's generator.
+            progress: Show a progress bar on a bootstrap longer than a second.
+        """
+        request = conversion.Request(draws, method, latents, clusters, coords or {}, dims or {}, max_entries, progress)
+        converted, notes = conversion.to_arviz(self._uncertainty, request, seed)
+        _warn(notes)
+        return converted
 
     @property
     def model(self) -> Callable[..., Any]:

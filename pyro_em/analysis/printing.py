@@ -15,9 +15,10 @@ _METHODS = {"em": "exact EM", "vae": "SVI", "variational_em": "variational EM"}
 
 def _heading(estimate: Estimate, log_likelihood: float, num_params: int) -> list[str]:
     model = estimate.program.call.model
+    name = getattr(model, "__name__", type(model).__name__)
     approximate = " (an importance-sampling estimate)" * (estimate.plan is None)
     return [
-        f"{getattr(model, '__name__', type(model).__name__)}, fitted by {_METHODS[estimate.inference]}: {estimate.outcome.status}",
+        f"{name}, fitted by {_METHODS[estimate.inference]}: {estimate.outcome.status}",
         f"log-likelihood {log_likelihood:.3f}{approximate}, {estimate.program.rows} rows, {num_params} free parameters",
     ]
 

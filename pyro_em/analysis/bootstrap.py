@@ -1,0 +1,107 @@
+"""Draws that are refits to resampled data, with their labels put in the estimate's order."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..em.labels import relabelled
+from ..em.loop import Climb, Rule
+from ..errors import IntractableError
+from ..planning import Plan, make_plan
+from ..planning.diagnosis import count_collapsed
+from ..program.sites import base_constraint
+from ..progress import Progress
+from .laplace import Draws
+from .refitting import climb_from, observing, params_of, reweighted
+from .simulation import simulate
+from .surface import objective_at
+from .uncertainty import Uncertainty
+from .weighting import are_frequencies, cluster_codes
+
+_RULE = Rule(tol=1e-4)  # within about 0.01 standard errors of each maximum
+_SOFTENING = 1e-3
+_TOLERATED = 0.05  # the share of refits that may fail without a warning
+
+
+def bootstrap_draws(uncertainty: Uncertainty, count: int, clusters: Any = None, progress: bool = True) -> Draws:
+    """Rows or clusters are resampled. One long series has nothing to resample, so it is simulated from the fit."""
+    plan, maximum = uncertainty.plan, uncertainty.maximum
+    scheme, next_plan = _scheme(uncertainty, clusters)
+    refits = _refits(plan, next_plan, maximum)
+    kept: list[tuple[dict[str, Tensor], int]] = []
+    failed = 0
+    with torch.no_grad(), Progress("bootstrap", progress, count, "refits") as bar:
+        while len(kept) < count:
+            if (found := next(refits)) is not None:
+                kept.append(found)
+            elif (failed := failed + 1) > 20 + 4 * len(kept):
+                raise IntractableError(
+                    f"{failed} of {failed + len(kept)} bootstrap refits collapsed or did not converge. "
+                    "Use fewer components, or give the spreads a prior."
+                )
+            bar.show(len(kept))
+    params = {name: torch.stack([own[name] for own, _ in kept]) for name in plan.program.free}
+    stats = {"lp": objective_at(plan, params), "n_steps": torch.tensor([steps for _, steps in kept])}
+    attrs = {"method": "bootstrap", "draws": f"refits to {scheme}, with labels aligned", "failed_refits": failed}
+    note = f"{failed} bootstrap refits collapsed or did not converge and were replaced, so the spread may be too narrow"
+    return Draws(params, stats, attrs, [note] * (failed > _TOLERATED * count))
+
+
+def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], Plan]]:
+    plan, weights = uncertainty.plan, uncertainty.weights
+    used = (weights > 0).double()
+    if clusters is not None:
+        codes = cluster_codes(clusters, len(weights))
+        present = torch.bincount(codes, used).sign()
+        return "resampled clusters", lambda: reweighted(plan, _resampled(present)[codes])
+    counts = weights if are_frequencies(weights) else used
+    if counts.sum() > 1:
+        return "resampled rows", lambda: reweighted(plan, _resampled(counts) / counts.clamp(min=1))
+
+    def simulated() -> Plan:
+        data = simulate(plan.program, {name: value[None] for name, value in uncertainty.maximum.items()})
+        program = observing(plan.program, {name: value[0] for name, value in data.items()})
+        return make_plan(program, uncertainty.estimate.options.weights)
+
+    return "data simulated from the fit", simulated
+
+
+def _resampled(counts: Tensor) -> Tensor:
+    """A multinomial draw with these expected counts, at a cost that does not grow with their total."""
+    generator = np.random.default_rng(int(torch.randint(2**62, ())))
+    return torch.from_numpy(generator.multinomial(int(counts.sum()), (counts / counts.sum()).numpy())).double()
+
+
+def _refits(
+    plan: Plan, next_plan: Callable[[], Plan], maximum: dict[str, Tensor]
+) -> Iterator[tuple[dict[str, Tensor], int] | None]:
+    """Each refit's parameters and steps; None for one that failed."""
+    start, collapsed = _softened(plan, maximum), count_collapsed(plan, plan.encode(maximum))[0]
+    while True:
+        other = next_plan()
+        climb = climb_from(other, start, _RULE)
+        if climb.converged and count_collapsed(other, climb.theta[None])[0] <= collapsed:
+            yield params_of(other, aligned(other, climb, start)), len(climb.lines) - 1
+        else:
+            yield None
+
+
+def aligned(plan: Plan, climb: Climb, reference: dict[str, Tensor]) -> Climb:
+    """The same maximum, with the labels of `reference`."""
+    if not plan.program.summed:
+        return climb
+    return relabelled(plan, climb, plan.encode(reference), _RULE) or climb
+
+
+def _softened(plan: Plan, params: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Probabilities moved a little towards their initial values: EM could never leave an exact 0."""
+    softened = dict(params)
+    for name, item in plan.program.free.items():
+        constraint = base_constraint(item.constraint)
+        if constraint is constraints.simplex or hasattr(constraint, "upper_bound"):
+            softened[name] = params[name].lerp(item.value, _SOFTENING)
+    return softened

@@ -1,0 +1,227 @@
+"""A fit as ArviZ takes it."""
+
+import math
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import IntractableError
+from ..program import isolated
+from . import groups
+from .bootstrap import bootstrap_draws
+from .laplace import Draws, laplace_draws
+from .naming import SAMPLE_DIMS, Naming, plain_labels, storable
+from .refitting import data_sites
+from .uncertainty import Uncertainty, network_weights
+from .weighting import are_frequencies, repeated_rows, written_out
+
+METHODS = ("laplace", "sandwich", "bootstrap")
+MAX_ENTRIES = 30_000_000  # in one group: 240 MB
+Variables = dict[str, tuple[list[str], Any]]  # a tensor, or an array that has its dimension of chains already
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of `Fit.to_arviz`."""
+
+    draws: int = 1000
+    method: str = "laplace"
+    latents: bool | None = None
+    clusters: Any = None
+    coords: Mapping[str, Any] = field(default_factory=dict)
+    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    max_entries: float = MAX_ENTRIES
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"method={self.method!r} is not one of {', '.join(map(repr, METHODS))}")
+        if isinstance(self.draws, bool) or not isinstance(self.draws, numbers.Integral) or self.draws < 1:
+            raise ValueError(f"draws={self.draws!r}: give a whole number, at least 1")
+
+
+def to_arviz(uncertainty: Uncertainty, request: Request, seed: int | None) -> tuple[Any, list[str]]:
+    """An `InferenceData` under ArviZ 0.x and a `DataTree` under 1.x, and the warnings that go with it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*ArviZ is undergoing", FutureWarning)  # news of a later release
+        import arviz as az
+
+    with isolated(seed):
+        conversion = _Conversion(uncertainty, request)
+        with torch.no_grad():
+            tree = conversion.tree()
+    if hasattr(az, "from_datatree"):
+        attrs, tree = tree.attrs, az.from_datatree(tree)
+        tree.attrs = attrs
+    return tree, conversion.warnings
+
+
+def parameter_draws(uncertainty: Uncertainty, request: Request) -> Draws:
+    """By the method asked for; none where the fit has no measure of uncertainty."""
+    if obstacle := uncertainty.obstacle:
+        if request.method != "laplace" or request.clusters is not None:
+            raise IntractableError(f"this fit has no draws by method={request.method!r} or by clusters: {obstacle}")
+        note = f"the parameters are held at their estimates and have no draws: {obstacle}"
+        return Draws({}, {}, {"method": "point estimate", "draws": note}, [note] * (not uncertainty.never_has_errors))
+    if request.method == "bootstrap":
+        return bootstrap_draws(uncertainty, request.draws, request.clusters, request.progress)
+    kind = uncertainty.kind("sandwich" if request.method == "sandwich" else None, request.clusters)
+    return laplace_draws(uncertainty, request.draws, kind, request.clusters)
+
+
+class _Conversion:
+    """One method for each group. `program` is the fit's, with rows written out as often as their frequencies say."""
+
+    def __init__(self, uncertainty: Uncertainty, request: Request) -> None:
+        self.estimate = estimate = uncertainty.estimate
+        self.request, self.count, self.weights = request, int(request.draws), estimate.options.weights
+        self.left_out: dict[str, int] = {}
+        self.rows = estimate.program.rows
+        if self.weights is not None and are_frequencies(self.weights):
+            self.rows = int(self.weights.sum())
+        self.source = repeated_rows(estimate) if self.rows * self.count <= request.max_entries else None
+        longer = None if self.source is None else written_out(estimate.program, self.source)
+        self.program, self.expanded = longer or estimate.program, longer is not None
+        self.naming = self._naming()
+        self.draws = parameter_draws(uncertainty, request)
+        self.warnings = list(self.draws.warnings)
+        held = {name: value.expand(self.count, *value.shape) for name, value in estimate.params.items()}
+        self.params = held | self.draws.params
+
+    def _naming(self) -> Naming:
+        program = self.program
+        names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
+        names |= groups.covariates(program).keys() | (groups.arguments(program).keys() & self.request.dims.keys())
+        return Naming(program, names, self.estimate.labels, self.request.coords, self.request.dims)
+
+    def _fits(self, what: str, entries: int) -> bool:
+        if (total := entries * self.count) > self.request.max_entries:
+            self.left_out[what] = total
+        return what not in self.left_out
+
+    def _by_row(self, dims: list[str], value: Tensor) -> tuple[list[str], Tensor]:
+        """Draws for the fit's own rows, repeated for the rows written out."""
+        if self.expanded and self.source is not None and self.naming.row in dims:
+            value = value.index_select(1 + dims.index(self.naming.row), self.source)
+        return dims, value
+
+    def posterior(self) -> Variables:
+        estimate, naming, params = self.estimate, self.naming, self.draws.params
+        found = {name: (naming.of_parameter(name, value.shape[1:]), value) for name, value in params.items()}
+        sites, latents = groups.latent_sites(self.program), {}
+        wanted = estimate.inference != "em" or not params if self.request.latents is None else self.request.latents
+        if wanted and sites and self._fits("the latents", groups.entries(sites)):
+            latents = groups.latent_draws(estimate, params, self.count)
+            for site in (site for site in sites if site.name in latents):
+                found[site.name] = self._by_row(naming.of_site(site), latents[site.name])
+        shapes = {name: torch.as_tensor(value).shape for name, value in self.program.deterministic.items()}
+        names = groups.deterministic_names(estimate.program, bool(latents), bool(params))
+        names = [name for name in names if self._fits(f"the site {name!r}", math.prod(shapes[name]))]
+        if names:
+            for name, value in groups.deterministic_draws(estimate, names, self.params, latents).items():
+                dims = naming.of_array(name, shapes[name])
+                found[name] = (dims, value) if value.shape[1:] == shapes[name] else self._by_row(dims, value)
+        return found
+
+    def log_likelihood(self) -> Variables:
+        if not self.draws.params or self.estimate.plan is None or not self._fits("log_likelihood", self.rows):
+            return {}
+        sites = data_sites(self.program)
+        name = sites[0].name if len(sites) == 1 else "observations"
+        dims = [self.naming.row] if self.rows == self.program.rows else self.naming.of_array("repeated", [self.rows])
+        return {name: (dims, groups.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
+
+    def posterior_predictive(self) -> Variables:
+        from .predictive import Predictive
+
+        sites = data_sites(self.program)
+        size = groups.entries(sites) * max(self.rows // self.program.rows, 1)
+        if not sites or not self._fits("posterior_predictive", size):
+            return {}
+        try:
+            drawn = Predictive(self.estimate, self.program, self.params, self.count).arrays()
+        except IntractableError as error:
+            self.warnings.append(f"posterior_predictive is left out: {error}")
+            return {}
+        return {site.name: (self.naming.of_site(site), drawn[site.name]) for site in sites}
+
+    def observed_data(self) -> Variables:
+        return {site.name: (self.naming.of_site(site), groups.observed(site)) for site in data_sites(self.program)}
+
+    def constant_data(self) -> Variables:
+        naming, program = self.naming, self.program
+        found = {name: (naming.of_argument(name, value), value) for name, value in groups.covariates(program).items()}
+        if self.weights is not None and not self.expanded:
+            found.setdefault("weights", ([naming.row], self.weights))
+        return found
+
+    def point_estimate(self) -> Variables:
+        hidden = network_weights(self.program) if self.estimate.inference != "em" else set()
+        params = {name: value for name, value in self.estimate.params.items() if name not in hidden}
+        return {name: (self.naming.of_parameter(name, value.shape), value) for name, value in params.items()}
+
+    def _dataset(self, variables: Variables, drawn: bool, attrs: Mapping[str, Any]) -> Any:
+        import xarray as xr
+
+        coords: dict[str, Any] = self.naming.coords({dim: None for dims, _ in variables.values() for dim in dims})
+        if self.expanded and self.source is not None and self.naming.row in coords:
+            coords["source_row"] = self.naming.row, self._row_labels()[self.source.numpy()]
+        if drawn:
+            coords |= {"chain": [0], "draw": np.arange(self.count)}
+        lead = list(SAMPLE_DIMS) * drawn
+        data = {storable(name): (lead + dims, _array(value, drawn)) for name, (dims, value) in variables.items()}
+        return xr.Dataset(data, coords, attrs)
+
+    def _row_labels(self) -> np.ndarray:
+        rows = self.estimate.program.rows
+        return plain_labels(
+            next((axes[0] for axes in self.estimate.labels.values() if len(axes[0]) == rows), range(rows))
+        )
+
+    def tree(self) -> Any:
+        """All the groups that have anything in them."""
+        import xarray as xr
+
+        estimate = self.estimate
+        attrs = {
+            "inference_library": "pyro_em",
+            "inference_library_version": version("pyro_em"),
+            "inference": estimate.inference,
+            "status": estimate.outcome.status,
+            **self.draws.attrs,
+        }
+        drawn = {
+            "posterior": self.posterior(),
+            "log_likelihood": self.log_likelihood(),
+            "posterior_predictive": self.posterior_predictive(),
+            "sample_stats": {name: ([], value) for name, value in self.draws.stats.items()},
+        }
+        fixed = {
+            "observed_data": self.observed_data(),
+            "constant_data": self.constant_data(),
+            "point_estimate": self.point_estimate(),
+        }
+        if self.left_out:
+            attrs["left_out"] = ", ".join(self.left_out)
+            self.warnings.append(
+                f"left out to save memory: {attrs['left_out']}. The largest would hold {max(self.left_out.values()):,} "
+                f"numbers; ask for fewer `draws`, or pass max_entries={max(self.left_out.values())}."
+            )
+        datasets = {name: self._dataset(some, name in drawn, attrs) for name, some in (drawn | fixed).items() if some}
+        history = {name: ("step", np.asarray(column, float)) for name, column in estimate.outcome.history().items()}
+        datasets["history"] = xr.Dataset(history, {"step": np.arange(len(history["objective"][1]))}, attrs)
+        return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **datasets})
+
+
+def _array(value: Any, drawn: bool) -> Any:
+    """The draws are ours to give away, but the data and the estimates are the fit's own, and so are copied."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.contiguous().numpy()[None] if drawn else value.numpy().copy()

@@ -1,0 +1,117 @@
+"""The arrays that follow from draws of the parameters, and the data that go with them."""
+
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor
+
+from ..estimate import Estimate
+from ..planning import Plan
+from ..program import Program, Role, Site, inputs_of
+from ..program.drawing import mapped, value_shape
+from ..program.modules import module_mode
+from ..program.sites import support_of
+from .naming import given_value, site_observing
+from .simulation import BLOCK
+from .surface import over_draws
+from .weighting import are_frequencies
+
+Params = Mapping[str, Tensor]  # with a first dimension of draws
+
+
+def fitted_modules(estimate: Estimate) -> AbstractContextManager:
+    """The scope in which the model's modules act as they did at the end of the fit."""
+    approximation = estimate.outcome.approximation
+    return module_mode(False, estimate.program.call.model) if approximation is None else approximation.scope()
+
+
+def latent_sites(program: Program) -> list[Site]:
+    """The sites that are summed or integrated out."""
+    return [site for site in program.sites if site.role in (Role.SUMMED, Role.INTEGRATED)]
+
+
+def entries(sites: list[Site]) -> int:
+    """The size of one draw of these sites."""
+    return sum(math.prod(value_shape(site)) for site in sites)
+
+
+def latent_draws(estimate: Estimate, params: Params, count: int) -> dict[str, Tensor]:
+    """From the encoder if there is one; otherwise from the exact posterior under each draw of the parameters."""
+    if estimate.outcome.approximation is not None:
+        return estimate.outcome.approximation.draw(estimate.program, count)
+    assert estimate.plan is not None
+    if not params:
+        return estimate.plan.posterior(estimate.params).draw(count)
+    drawn = [estimate.plan.posterior_at(theta[None]).draw(1) for theta in estimate.plan.encode(params)]
+    return {name: torch.cat([some[name] for some in drawn]) for name in drawn[0]}
+
+
+def deterministic_names(program: Program, with_latents: bool, with_params: bool) -> list[str]:
+    """The `pyro.deterministic` sites that the draws at hand determine and move."""
+    latents, names = {site.name for site in latent_sites(program)}, []
+    for name, value in program.deterministic.items():
+        inputs = inputs_of(program.value(value)) | program.tape.escaped.keys()
+        if with_latents if inputs & latents else with_params:
+            names.append(name)
+    return names
+
+
+def deterministic_draws(estimate: Estimate, names: list[str], params: Params, latents: Params) -> dict[str, Tensor]:
+    """Their values under each draw."""
+    program = estimate.program
+
+    def one(values: dict[str, Tensor]) -> dict[str, Tensor]:
+        run = program.run({name: values[name] for name in params}, {name: values[name] for name in latents})
+        return {name: torch.as_tensor(run.deterministic[name]) for name in names}
+
+    given = {**params, **latents}
+    size, count = max(1, BLOCK // entries(program.sites)), len(next(iter(given.values())))
+    with fitted_modules(estimate):
+        blocks = [
+            mapped(one, {name: value[start : start + size] for name, value in given.items()})
+            for start in range(0, count, size)
+        ]
+    return {name: torch.cat([block[name] for block in blocks]) for name in names}
+
+
+def log_likelihood(plan: Plan, params: Params, weights: Tensor | None) -> Tensor:
+    """(draws, rows), with a row repeated as often as its frequency, or multiplied by any other kind of weight."""
+    rows = over_draws(plan, plan.pointwise, params)
+    if weights is None:
+        return rows
+    return (
+        rows.repeat_interleave(weights.long(), 1)
+        if are_frequencies(weights)
+        else (rows * weights).where(weights > 0, 0)
+    )
+
+
+def as_counts(site: Site, value: Tensor) -> Tensor:
+    """Discrete values as integers, which is how ArviZ's plots know them."""
+    discrete = support_of(site.distribution).is_discrete
+    return value.long() if discrete and torch.equal(value, value.long().to(value.dtype)) else value
+
+
+def observed(site: Site) -> Tensor:
+    """The site's data, with NaN where it is missing or masked."""
+    value = given_value(site)
+    mask = None if site.mask is None else site.mask[(..., *[None] * len(site.distribution.event_shape))]
+    for seen in (site.present, mask):
+        if seen is not None and not seen.all():
+            value = value.double().where(seen, math.nan)
+    return as_counts(site, value)
+
+
+def arguments(program: Program) -> dict[str, Tensor]:
+    """The model's tensor arguments, those in dicts among them."""
+    found = {}
+    for name, item in program.named_arguments.items():
+        found |= {f"{name}.{key}": entry for key, entry in item.items()} if type(item) is dict else {name: item}
+    return {name: item for name, item in found.items() if isinstance(item, Tensor)}
+
+
+def covariates(program: Program) -> dict[str, Tensor]:
+    """The arguments that no site observes."""
+    return {name: item for name, item in arguments(program).items() if site_observing(program, item) is None}

@@ -1,0 +1,132 @@
+"""The observed information of the marginal likelihood, on the directions that the data determine.
+
+Everything is measured in standard errors of the complete data, so no threshold depends on the units of the data.
+In those units the observed information has eigenvalues from 0 to 1: the share of the information that is not missing.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..planning.diagnosis import count_collapsed
+from .surface import LOWEST_LOG, Surface
+
+_STEP = 0.01  # of the differences
+# One standard error costs 0.5 nats where Q is quadratic. Towards a boundary it costs next to nothing, and away a lot.
+_QUADRATIC = 0.1, 5.0
+_LEAST_SHARE = 1e-6
+_MOVED = 5e-3  # an entry takes part in a direction that moves it by this much of its own scale
+_NEAR = 0.05  # a gradient from which Newton's method can be trusted
+
+
+@dataclass(frozen=True)
+class Information:
+    """The inverse of the observed information is Σ direction directionᵀ / information."""
+
+    surface: Surface
+    directions: Tensor  # (count, coordinates), each one complete-data standard error long
+    information: Tensor  # along each
+    boundary: dict[str, Tensor]  # for each entry of each free parameter
+    unidentified: dict[str, Tensor]
+
+    @property
+    def root(self) -> Tensor:
+        """Directions that are each one standard error long."""
+        return self.directions * self.information.rsqrt()[:, None]
+
+
+def observed_information(surface: Surface, unit: float = 1.0) -> Information:
+    """Hold what is on a boundary, set aside what is flat, and difference the gradient. One row weighs `unit`."""
+    complete = surface.complete_information(surface.centre) / unit
+    slope = surface.gradient(surface.centre[None])[0]
+    axes = torch.diag(torch.where(complete.diagonal() > 1e-280, complete.diagonal().rsqrt(), 0))
+    regular = _is_quadratic(surface, axes, slope, unit)
+    edge = _matter(surface, ~regular, unit)
+    edge |= _pinned_by_a_floor(surface, edge, complete.diagonal() * unit)
+    regular &= ~edge
+
+    axes = axes[regular]
+    values, vectors = torch.linalg.eigh(axes @ complete @ axes.T)
+    turned = vectors.T @ axes
+    directions = turned * torch.where(values > 1e-14, values.rsqrt(), 0)[:, None]
+    curved = _is_quadratic(surface, directions, slope, unit)
+    directions = directions[curved]
+    shares, vectors, noise = _shares(surface, directions, slope, unit)
+    directions, known = vectors.T @ directions, shares > _LEAST_SHARE + 5 * noise
+
+    boundary = _entries_of(surface, edge)
+    loose = _moved(surface, turned[~curved], axes) | _moved(surface, directions[~known], directions)
+    idle = _entries_of(surface, ~regular & ~edge)
+    unidentified = {name: (flags | idle[name]) & ~boundary[name] for name, flags in surface.by_name(loose).items()}
+    return Information(surface, directions[known], shares[known] * unit, boundary, unidentified)
+
+
+def _is_quadratic(surface: Surface, steps: Tensor, slope: Tensor, unit: float) -> Tensor:
+    both = torch.cat([steps, -steps])
+    values = surface.complete(torch.cat([surface.centre[None], surface.centre + both]))
+    cost = (values[0] + both @ slope - values[1:]) / unit
+    return ((cost > _QUADRATIC[0]) & (cost < _QUADRATIC[1])).view(2, len(steps)).all(0)
+
+
+def _matter(surface: Surface, chosen: Tensor, unit: float) -> Tensor:
+    """Which of these coordinates would change Q if moved far enough: those on a boundary, not those unused."""
+    points = [surface.centre.masked_fill(torch.diag(chosen)[chosen], value) for value in (0.5, LOWEST_LOG)]
+    values = surface.complete(torch.cat([surface.centre[None], *points]))
+    unused = ((values[1:] - values[0]).abs() < 1e-3 * unit).view(2, len(points[0])).all(0)
+    return chosen.masked_scatter(chosen, ~unused)
+
+
+def _pinned_by_a_floor(surface: Surface, edge: Tensor, diagonal: Tensor) -> Tensor:
+    """Coordinates whose precision is an artefact of the floor, as that of a collapsed component's mean is."""
+    plan = surface.plan
+    with torch.no_grad():
+        if not count_collapsed(plan, plan.encode(surface.params))[0]:
+            return edge
+    wider = surface.complete_information(surface.centre + 0.5 * edge).diagonal()
+    return wider < 0.7 * diagonal
+
+
+def _differences(surface: Surface, centre: Tensor, directions: Tensor) -> Tensor:
+    """Minus the Hessian along the directions, by the five-point rule."""
+    steps = _STEP * torch.tensor([1.0, -1.0, 2.0, -2.0], dtype=centre.dtype)[:, None, None] * directions
+    slopes = (surface.gradient(centre + steps.flatten(0, 1)) @ directions.T).unflatten(0, (4, -1))
+    return (8 * (slopes[1] - slopes[0]) - (slopes[3] - slopes[2])) / (12 * _STEP)
+
+
+def _shares(surface: Surface, directions: Tensor, slope: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The eigenvalues of the observed information, its eigenvectors, and the error of each eigenvalue."""
+    if not len(directions):
+        return slope[:0], directions[:, :0], slope[:0]
+    centre = surface.centre
+    for _ in range(3):
+        matrix = _differences(surface, centre, directions) / unit
+        shares, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
+        gradient = vectors.T @ directions @ slope / unit
+        # Beside a curved ridge, the ridge itself seems curved, by about the gradient. So step onto it and look again.
+        firm = shares > 3 * gradient.norm()
+        if firm.all() or not 0.1 * _LEAST_SHARE < gradient[firm].norm() < _NEAR:
+            break
+        centre = centre + torch.where(firm, gradient / shares, 0) @ vectors.T @ directions
+        slope = surface.gradient(centre[None])[0]
+    return shares, vectors, ((matrix - matrix.T) @ vectors).norm(dim=0)
+
+
+def _moved(surface: Surface, some: Tensor, every: Tensor) -> Tensor:
+    """The entries that change along `some` directions. A spare one, such as a softmax's shift, changes none."""
+    return surface.slopes(some).norm(dim=0) > _MOVED * surface.slopes(every).norm(dim=0)
+
+
+def _entries_of(surface: Surface, chosen: Tensor) -> dict[str, Tensor]:
+    """The entries that stand for these coordinates. Constants, such as a triangle's zeros, stand for none."""
+    generic = torch.linspace(0.1, 0.9, len(chosen), dtype=surface.centre.dtype)
+    first, second = surface.entries(torch.stack([generic, -generic]))
+    varies, found = surface.by_name(first != second), {}
+    for (name, shape), flags in zip(surface.packing.shapes.items(), chosen.split(surface.packing.sizes), strict=True):
+        flags, value = flags.view(shape), surface.params[name]
+        if shape != value.shape:
+            flags = flags.any(-1)[(..., *[None] * (value.dim() - len(shape) + 1))]
+        elif surface.is_matrix(name):
+            flags = flags.tril() | flags.tril().mT
+        found[name] = flags & varies[name]
+    return found

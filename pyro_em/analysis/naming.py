@@ -1,0 +1,124 @@
+"""Names and labels for the dimensions of arrays: from plates, from pandas, and from the user."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..program import Program, Site
+from ..program.drawing import value_shape
+from .refitting import data_sites
+
+SAMPLE_DIMS = ("chain", "draw")
+
+
+def storable(name: Any) -> str:
+    """A name that xarray and netCDF take."""
+    name = str(name).replace("/", "_")
+    return name + "_" * (name in SAMPLE_DIMS)
+
+
+def plain_labels(axis: Any) -> np.ndarray:
+    """Labels as numbers, times or text, which netCDF can hold."""
+    labels = np.asarray(axis)
+    return labels if labels.dtype.kind in "iufM" else np.array([str(label) for label in axis])
+
+
+class Naming:
+    """Gives each variable its dimensions. One name always has one size, and is never also a variable's."""
+
+    def __init__(
+        self,
+        program: Program,
+        variables: Iterable[str],
+        labels: Mapping[str, Sequence],
+        coords: Mapping[str, Any],
+        dims: Mapping[str, Sequence[str]],
+    ) -> None:
+        self.program, self.given = program, {name: [d] if isinstance(d, str) else d for name, d in dims.items()}
+        if unknown := sorted(dims.keys() - (variables := set(variables))):
+            raise ValueError(f"`dims` names {unknown[0]!r}, which is not a parameter, site or argument of the model")
+        self.taken = {*map(storable, variables)}
+        self.sizes: dict[str, int] = {}
+        self.chosen = {storable(name): plain_labels(values) for name, values in coords.items()}
+        self.labels: dict[str, np.ndarray] = {}
+        self._renamed: dict[str, str] = {}  # plates that the user's `dims` give another name
+        for site in program.sites:
+            own = self.given.get(site.name, ()) if not site.hidden else ()
+            self._renamed |= {p.name: own[site.axis(p)] for p in site.plates if p.name and site.axis(p) < len(own)}
+        plate = program.row_plate
+        self.row = self._claim(self._plate_name(plate.name if plate else "") or "row", program.rows)
+        for name, axes in labels.items():
+            self._take_labels(name, axes)
+
+    def _plate_name(self, name: str) -> str:
+        return self._renamed.get(name, name)
+
+    def _claim(self, name: str, size: int) -> str:
+        name = storable(name)
+        while name in self.taken or self.sizes.setdefault(name, size) != size:
+            name += "_dim"
+        return name
+
+    def _take_labels(self, name: str, axes: Sequence) -> None:
+        value = self.program.named_arguments[name]
+        for dim, axis in zip(self.of_argument(name, value), axes, strict=False):
+            if len(axis) == self.sizes[dim] and len(set(labels := plain_labels(axis))) == len(labels):
+                self.labels.setdefault(dim, labels)
+
+    def _dims(self, name: str, shape: Sequence[int], known: Mapping[int, str]) -> list[str]:
+        given = self.given.get(name, ())
+        if len(given) > len(shape):
+            raise ValueError(f"`dims` gives {name!r} {len(given)} dimensions, but it has shape {tuple(shape)}")
+        dims: list[str] = []
+        for axis, size in enumerate(shape):
+            own = given[axis] if axis < len(given) else None
+            if own and self.sizes.get(storable(own), size) != size:
+                raise ValueError(f"`dims`: {own!r} has size {self.sizes[storable(own)]}, but {size} in {name!r}")
+            dim = self._claim(own or known.get(axis) or f"{name}_dim_{axis}", size)
+            dims.append(self._claim(f"{dim}_{axis}", size) if dim in dims else dim)
+        return dims
+
+    def of_site(self, site: Site) -> list[str]:
+        """From its plates."""
+        known = {site.axis(plate): self._plate_name(plate.name) for plate in site.plates}
+        known |= {site.axis(plate): self.row for plate in site.plates if plate == self.program.row_plate}
+        return self._dims(site.name, value_shape(site), known)
+
+    def of_parameter(self, name: str, shape: Sequence[int]) -> list[str]:
+        """From its plates, if it is a site with a prior."""
+        site = next((site for site in self.program.sites if site.name == name), None)
+        return self._dims(name, shape, {}) if site is None else self.of_site(site)
+
+    def of_array(self, name: str, shape: Sequence[int]) -> list[str]:
+        """For a value outside any plate: its first dimension as long as the rows is taken for them."""
+        rows = self.program.rows
+        return self._dims(name, shape, {list(shape).index(rows): self.row} if rows > 1 and rows in shape else {})
+
+    def of_argument(self, name: str, value: Tensor) -> list[str]:
+        """Those of the site that observes it, if one does."""
+        site = None if name in self.given else site_observing(self.program, value)
+        return self.of_array(name, value.shape) if site is None else self.of_site(site)
+
+    def coords(self, dims: Iterable[str]) -> dict[str, np.ndarray]:
+        """The labels along these dimensions: the user's, else those from pandas, else the positions."""
+        found = {dim: self.chosen.get(dim, self.labels.get(dim, np.arange(self.sizes[dim]))) for dim in dims}
+        for dim, labels in found.items():
+            if len(labels) != self.sizes[dim]:
+                raise ValueError(f"`coords` gives {dim!r} {len(labels)} labels, but its size is {self.sizes[dim]}")
+        return found
+
+
+def given_value(site: Site) -> Tensor:
+    """What a site observed, in its full shape."""
+    return (site.value if site.label is None else site.label).expand(value_shape(site))
+
+
+def site_observing(program: Program, argument: Tensor) -> Site | None:
+    """The site whose observations are this very argument."""
+    for site in data_sites(program):
+        if value_shape(site) == argument.shape and torch.all((given_value(site) == argument) | argument.isnan()):
+            return site
+    return None

@@ -1,0 +1,55 @@
+"""Fit again from an estimate: on the same rows under other weights, or on simulated data."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from ..em.loop import Climb, Rule, advance, begin
+from ..planning import Plan
+from ..posteriors import engine_for
+from ..program import Program, Role, Site, record
+
+
+def climb_from(plan: Plan, params: Mapping[str, Tensor], rule: Rule | None = None) -> Climb:
+    """EM from these values, until it stops."""
+    rule = rule or Rule()
+    with torch.no_grad():
+        (climb,) = begin(plan, plan.encode(params), rule)
+        while not climb.status:
+            advance(plan, [climb], rule)
+    return climb
+
+
+def params_of(plan: Plan, climb: Climb) -> dict[str, Tensor]:
+    """The free parameters where a climb stands."""
+    return {name: value[0] for name, value in plan.decode(climb.theta[None]).items() if name in plan.program.free}
+
+
+def reweighted(plan: Plan, factors: Tensor) -> Plan:
+    """The plan with each row's weight multiplied. Only the engines hold weights, so nothing is planned again."""
+    parts = []
+    for part, own in zip(plan.parts, factors.split([unit.rows for unit in plan.program.units]), strict=True):
+        weights = own if part.weights is None else own * part.weights
+        engine = engine_for(part.engine.terms, part.latents, part.plate, weights)
+        parts.append(replace(part, engine=engine, weights=weights))
+    return replace(plan, parts=parts)
+
+
+def data_sites(program: Program) -> list[Site]:
+    """The sites that hold observations, partly known labels among them."""
+    observed = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
+    return [site for site in observed if not isinstance(site.distribution, dist.Unit)]
+
+
+def observing(program: Program, data: Mapping[str, Tensor]) -> Program:
+    """The model read with other values at its observed sites. What was missing stays missing."""
+    values = {}
+    for site in data_sites(program):
+        value = data[site.name]
+        values[site.name] = value if site.present is None else value.double().where(site.present, torch.nan)
+    model = poutine.condition(program.call.model, data=values)
+    return record(replace(program.call, model=model), program.reading)

@@ -1,0 +1,105 @@
+"""The objective as a function of unconstrained coordinates, evaluated at many points at once."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..planning import Packing, Plan
+from ..planning.cost import seconds_a_pass
+from ..planning.newton import gradient_of
+from ..program.sites import base_constraint
+
+_BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
+LOWEST_LOG = -150.0  # as good as zero, yet second derivatives do not overflow
+
+
+def block_size(plan: Plan) -> int:
+    """How many values of the parameters to evaluate together."""
+    return max(1, min(int(_BLOCK_SECONDS / seconds_a_pass(plan)), 4096))
+
+
+def over_draws(plan: Plan, function: Callable[[dict[str, Tensor]], Tensor], params: Mapping[str, Tensor]) -> Tensor:
+    """Apply a function of batched parameters block by block."""
+    blocks = zip(*(value.split(block_size(plan)) for value in params.values()), strict=True)
+    return torch.cat([function(dict(zip(params, block, strict=True))) for block in blocks])
+
+
+def objective_at(plan: Plan, params: Mapping[str, Tensor]) -> Tensor:
+    """The log-likelihood plus the log prior, for each draw."""
+    with torch.no_grad():
+        return over_draws(plan, lambda block: plan.expect(plan.encode(block)).objective, params)
+
+
+class Surface:
+    """Points have shape (count, coordinates). Q is the complete-data objective under the E-step at `centre`."""
+
+    def __init__(self, plan: Plan, params: Mapping[str, Tensor]) -> None:
+        self.plan, self.packing, self._size = plan, Packing(plan.program.free), block_size(plan)
+        self.params = {name: params[name] for name in plan.program.free}
+        logarithmic = {
+            name: torch.tensor(base_constraint(item.constraint) is not constraints.real and not self.is_matrix(name))
+            for name, item in plan.program.free.items()
+        }
+        centre = self.packing.pack(plan.batched(params)[0], 1)[0]
+        self.centre = torch.where(self.by_coordinate(logarithmic), centre.clamp(min=LOWEST_LOG), centre)
+        self._statistics = self._statistics_at(self.centre[None])
+
+    def is_matrix(self, name: str) -> bool:
+        """Whether a parameter's constraint is on whole matrices."""
+        return base_constraint(self.plan.program.free[name].constraint).event_dim == 2
+
+    def by_coordinate(self, values: Mapping[str, Tensor]) -> Tensor:
+        """Flags for each parameter, as one vector."""
+        return torch.cat([values[name].expand(shape).flatten() for name, shape in self.packing.shapes.items()])
+
+    def by_name(self, entries: Tensor) -> dict[str, Tensor]:
+        """One vector with an item for each constrained entry, in the parameters' shapes."""
+        parts = entries.split([value.numel() for value in self.params.values()])
+        return {name: part.view(value.shape) for (name, value), part in zip(self.params.items(), parts, strict=True)}
+
+    def entries(self, points: Tensor) -> Tensor:
+        """The constrained entries, side by side."""
+        return torch.cat([value.reshape(len(points), -1) for value in self.packing.unpack(points).values()], 1)
+
+    def slopes(self, directions: Tensor) -> Tensor:
+        """The derivative of each constrained entry along each direction, at the centre."""
+        if not len(directions):
+            return self.entries(self.centre[None])[:0]
+        points = self.centre.expand(directions.shape).clone()
+        return torch.autograd.functional.jvp(self.entries, points, directions)[1].nan_to_num(0, 0, 0)
+
+    def _statistics_at(self, points: Tensor) -> Any:
+        with torch.no_grad():
+            return self.plan.expect(self.plan.encode(self.packing.unpack(points))).statistics
+
+    def _expected(self, points: Tensor, statistics: Any) -> Tensor:
+        return self.plan.expected(self.packing.unpack(points), statistics)
+
+    def complete(self, points: Tensor) -> Tensor:
+        """Q at each point."""
+        with torch.no_grad():
+            return torch.cat([self._expected(block, self._statistics) for block in points.split(self._size)])
+
+    def complete_information(self, point: Tensor) -> Tensor:
+        """Minus the Hessian of Q."""
+        lines = []
+        for axes in torch.eye(len(point), dtype=point.dtype).split(self._size):
+            points = point.expand(axes.shape).clone().requires_grad_()
+            gradient = gradient_of(self._expected(points, self._statistics), points, create_graph=True)
+            lines.append(-gradient_of(gradient * axes, points))
+        return (torch.cat(lines) + torch.cat(lines).T) / 2
+
+    def gradient(self, points: Tensor) -> Tensor:
+        """The objective's gradient: by Fisher's identity, that of Q under each point's own E-step."""
+        found = []
+        for block in points.split(self._size):
+            statistics, block = self._statistics_at(block), block.clone().requires_grad_()
+            found.append(gradient_of(self._expected(block, statistics), block))
+        return torch.cat(found)
+
+    def pointwise(self, points: Tensor) -> Tensor:
+        """The log-likelihood of each row."""
+        return over_draws(self.plan, self.plan.pointwise, self.packing.unpack(points))

@@ -1,0 +1,51 @@
+"""What the rows' weights mean, and which rows belong together."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..estimate import Estimate
+from ..program import Program, record
+
+
+def row_weights(estimate: Estimate) -> Tensor:
+    """The user's weights, or ones."""
+    weights = estimate.options.weights
+    return torch.ones(estimate.program.rows, dtype=torch.float64) if weights is None else weights
+
+
+def are_frequencies(weights: Tensor) -> bool:
+    """Whole numbers count repeated rows. Any others are sampling weights, which say nothing of the sample's size."""
+    return bool((weights == weights.round()).all())
+
+
+def repeated_rows(estimate: Estimate) -> Tensor | None:
+    """Each row's position, as often as its frequency says; None if the weights are absent or are not frequencies."""
+    weights = estimate.options.weights
+    return torch.repeat_interleave(weights.long()) if weights is not None and are_frequencies(weights) else None
+
+
+def written_out(program: Program, rows: Tensor) -> Program | None:
+    """The model read on these rows; None if it holds sizes or data of its own."""
+    try:
+        longer = record(program.take(rows), program.reading)
+    except (RuntimeError, ValueError, IndexError):
+        return None
+    return longer if longer.rows == len(rows) and longer.row_plate is not None else None
+
+
+def cluster_codes(clusters: Any, rows: int) -> Tensor:
+    """Labels of any kind, one for each row, as 0, 1, 2, ..."""
+    import pandas as pd
+
+    labels = np.asarray(clusters)
+    if labels.shape != (rows,):
+        raise ValueError(f"`clusters` has shape {labels.shape}; give one label for each of the {rows} rows")
+    codes, distinct = pd.factorize(labels)
+    if (codes < 0).any():
+        raise ValueError(f"`clusters` has no label in row {int(codes.argmin())}; give that row a cluster of its own")
+    if len(distinct) < 2:
+        raise ValueError("`clusters` holds a single label, and the spread between clusters needs at least two")
+    return torch.from_numpy(codes)
