@@ -7,16 +7,32 @@ from .em import ExactEM
 from .errors import FitInterrupted, FitWarning, IntractableError
 from .explaining import explain
 from .fitting import fit
-from .result import Fit
+from .result import Fit, compare, likelihood_ratio_test, load
 
 if TYPE_CHECKING:
+    from . import plots
     from .variational import AmortizedGuide
 
-__all__ = ["AmortizedGuide", "ExactEM", "Fit", "FitInterrupted", "FitWarning", "IntractableError", "explain", "fit"]
+__all__ = [
+    "AmortizedGuide",
+    "ExactEM",
+    "Fit",
+    "FitInterrupted",
+    "FitWarning",
+    "IntractableError",
+    "compare",
+    "explain",
+    "fit",
+    "likelihood_ratio_test",
+    "load",
+    "plots",
+]
 
 
 def __getattr__(name: str) -> Any:
     """The names whose modules a fit by EM need not wait for."""
     if name == "AmortizedGuide":
         return import_module(".variational", __name__).AmortizedGuide
+    if name == "plots":
+        return import_module(".plots", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """`Fit`: a thin front to the analyses."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .analysis import conversion, printing, simulation
+from . import storage
+from .analysis import conversion, criteria, printing, simulation
+from .analysis.ratio import RatioTest, ratio_test
 from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
 from .errors import FitWarning
@@ -97,6 +100,21 @@ class Fit:
             plan = self._estimate.plan
             return count_nominal(self._estimate.program) if plan is None else count_free(plan)
 
+    @property
+    def aic(self) -> float:
+        """2 · `num_params` − 2 · `log_likelihood`. For this and the other criteria, lower is better."""
+        return 2 * self.num_params - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """log n · `num_params` − 2 · `log_likelihood`, where n counts weighted rows, or the observations of series."""
+        return math.log(criteria.sample_size(self._estimate)) * self.num_params - 2 * self.log_likelihood
+
+    @property
+    def icl(self) -> float:
+        """`bic` − 2 log p(ẑ | x) at the likeliest discrete states ẑ, which favours classes that do not overlap."""
+        return self.bic - 2 * criteria.log_certainty(self._estimate)
+
     def score(self, *args: Any, pointwise: bool = False, model_kwargs: Keywords = None) -> Any:
         """The log-likelihood of the data: a float, or with `pointwise` a tensor with an entry for each row.
 
@@ -184,8 +202,80 @@ class Fit:
         approximation = self._estimate.outcome.approximation
         return ExactGuide(self.model, self._estimate.plan_for_guide) if approximation is None else approximation.guide
 
+    def save(self, path: storage.FileName) -> None:
+        """Write the fit and its training data to one file, atomically, as tensors and plain data. See `load`."""
+        storage.save(self._estimate, path)
+
     def __repr__(self) -> str:
         return printing.as_text(self._estimate, self.log_likelihood, self.num_params)
 
     def _repr_html_(self) -> str:
         return printing.as_html(self._estimate, self.log_likelihood, self.num_params)
+
+
+def load(
+    path: storage.FileName,
+    model: Callable[..., Any],
+    *args: Any,
+    model_kwargs: Keywords = None,
+    guide: Callable[..., Any] | None = None,
+) -> Fit:
+    """Read a fit that `Fit.save` wrote. The file holds no code, so give the model again, and any guide of your own.
+
+    `args` and `model_kwargs` are needed only for arguments that are not plain data, such as a module.
+
+    Raises:
+        ValueError: The file is damaged, or holds a fit of another model.
+    """
+    return Fit(storage.load(path, model, args, model_kwargs, guide))
+
+
+def compare(fits: Mapping[Any, Fit], by: str = "bic") -> "pd.DataFrame":
+    """A line for each fit of the same data, best first by "bic", "aic" or "icl"; `delta` is the distance from it."""
+    import pandas as pd
+
+    if by not in ("aic", "bic", "icl"):
+        raise ValueError(f"by={by!r} is not one of 'aic', 'bic', 'icl'")
+    if not isinstance(fits, Mapping) or not fits:
+        raise ValueError("give the fits by name, as in compare({'two': fit2, 'three': fit3})")
+    _require_same_data(fits)
+
+    def line(fit: Fit) -> dict[str, Any]:
+        icl = math.nan if fit._estimate.plan is None and fit._estimate.program.summed else fit.icl
+        figures = {name: getattr(fit, name) for name in ("log_likelihood", "num_params", "aic", "bic")}
+        return figures | {"icl": icl, "converged": fit.converged, "exact": fit._estimate.plan is not None}
+
+    table = pd.DataFrame(map(line, fits.values()), list(fits)).sort_values(by, kind="stable")
+    table.insert(5, "delta", table[by] - table[by].min())
+    _warn(
+        f"the fit {name!r} is degenerate, so its criteria mean little"
+        for name in fits
+        if "degenerate" in fits[name].status
+    )
+    return table
+
+
+def likelihood_ratio_test(
+    null: Fit, alternative: Fit, replicates: int = 199, *, seed: int | None = 0, progress: bool = True
+) -> RatioTest:
+    """Test a model against a larger one, such as k components against k + 1, by a parametric bootstrap."""
+    _require_same_data({"null": null, "alternative": alternative})
+    if alternative.num_params <= null.num_params:
+        raise ValueError(
+            f"the null has {null.num_params} free parameters and the alternative {alternative.num_params}; "
+            "give the smaller model first"
+        )
+    statistic = 2 * (alternative.log_likelihood - null.log_likelihood)
+    return ratio_test(null._estimate, alternative._estimate, statistic, replicates, seed, progress)
+
+
+def _require_same_data(fits: Mapping[Any, Fit]) -> None:
+    first = next(iter(fits))
+    for name, fit in fits.items():
+        if not isinstance(fit, Fit):
+            raise TypeError(f"{name!r} is a {type(fit).__name__}; give what `pyro_em.fit` returned")
+        if not criteria.same_data(fits[first]._estimate, fit._estimate):
+            raise ValueError(
+                f"{first!r} and {name!r} observe different values, so their likelihoods cannot be compared. "
+                "Fit both to the same rows, in the same units."
+            )

@@ -12,11 +12,10 @@ from ..em.labels import relabelled
 from ..em.loop import Climb, Rule
 from ..errors import IntractableError
 from ..planning import Plan, make_plan
-from ..planning.diagnosis import count_collapsed
 from ..program.sites import base_constraint
 from ..progress import Progress
 from .laplace import Draws
-from .refitting import climb_from, observing, params_of, reweighted
+from .refitting import climb_from, count_collapsed, observing, params_of, reweighted
 from .simulation import simulate
 from .surface import objective_at
 from .uncertainty import Uncertainty
@@ -80,11 +79,11 @@ def _refits(
     plan: Plan, next_plan: Callable[[], Plan], maximum: dict[str, Tensor]
 ) -> Iterator[tuple[dict[str, Tensor], int] | None]:
     """Each refit's parameters and steps; None for one that failed."""
-    start, collapsed = _softened(plan, maximum), count_collapsed(plan, plan.encode(maximum))[0]
+    start, collapsed = _softened(plan, maximum), count_collapsed(plan, maximum)
     while True:
         other = next_plan()
         climb = climb_from(other, start, _RULE)
-        if climb.converged and count_collapsed(other, climb.theta[None])[0] <= collapsed:
+        if climb.converged and climb.collapsed <= collapsed:
             yield params_of(other, aligned(other, climb, start)), len(climb.lines) - 1
         else:
             yield None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..planning.diagnosis import count_collapsed
+from .refitting import count_collapsed
 from .surface import LOWEST_LOG, Surface
 
 _STEP = 0.01  # of the differences
@@ -79,10 +79,8 @@ def _matter(surface: Surface, chosen: Tensor, unit: float) -> Tensor:
 
 def _pinned_by_a_floor(surface: Surface, edge: Tensor, diagonal: Tensor) -> Tensor:
     """Coordinates whose precision is an artefact of the floor, as that of a collapsed component's mean is."""
-    plan = surface.plan
-    with torch.no_grad():
-        if not count_collapsed(plan, plan.encode(surface.params))[0]:
-            return edge
+    if not count_collapsed(surface.plan, surface.params):
+        return edge
     wider = surface.complete_information(surface.centre + 0.5 * edge).diagonal()
     return wider < 0.7 * diagonal
 

@@ -8,7 +8,8 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..em.loop import Climb, Rule, advance, begin
+from ..em.loop import Climb, Climbs, Rule
+from ..families.base import AT_FLOOR
 from ..planning import Plan
 from ..posteriors import engine_for
 from ..program import Program, Role, Site, record
@@ -16,17 +17,23 @@ from ..program import Program, Role, Site, record
 
 def climb_from(plan: Plan, params: Mapping[str, Tensor], rule: Rule | None = None) -> Climb:
     """EM from these values, until it stops."""
-    rule = rule or Rule()
     with torch.no_grad():
-        (climb,) = begin(plan, plan.encode(params), rule)
+        climbs = Climbs(plan, plan.encode(params), rule or Rule())
+        (climb,) = climbs.all
         while not climb.status:
-            advance(plan, [climb], rule)
+            climbs.advance([climb])
     return climb
 
 
 def params_of(plan: Plan, climb: Climb) -> dict[str, Tensor]:
     """The free parameters where a climb stands."""
     return {name: value[0] for name, value in plan.decode(climb.theta[None]).items() if name in plan.program.free}
+
+
+def count_collapsed(plan: Plan, params: Mapping[str, Tensor]) -> int:
+    """The number of spreads at their floor."""
+    with torch.no_grad():
+        return int((plan.expect(plan.encode(params)).sharpness > AT_FLOOR).sum())
 
 
 def reweighted(plan: Plan, factors: Tensor) -> Plan:

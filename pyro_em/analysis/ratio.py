@@ -1,0 +1,76 @@
+"""The parametric bootstrap of a likelihood ratio, which between numbers of components is not chi-squared."""
+
+import numbers
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from ..em import search
+from ..estimate import Estimate
+from ..planning import make_plan
+from ..program import Program, isolated
+from ..program.drawing import value_shape
+from ..progress import Progress
+from .refitting import data_sites, observing
+from .simulation import simulate
+from .weighting import repeated_rows, written_out
+
+
+@dataclass(frozen=True)
+class RatioTest:
+    """Twice the gain in log-likelihood, and how often data from the smaller model gave as much."""
+
+    statistic: float
+    p_value: float  # (1 + replicates at least as large) / (1 + replicates)
+    replicates: Tensor = field(repr=False)
+
+
+def ratio_test(
+    null: Estimate, alternative: Estimate, statistic: float, count: int, seed: int | None, progress: bool
+) -> RatioTest:
+    """Each replicate fits both models to simulated data, with the search that fitted them to the real data."""
+    if not isinstance(count, numbers.Integral) or count < 1:
+        raise ValueError(f"replicates={count!r}: give a whole number, at least 1")
+    if null.inference != "em" or alternative.inference != "em":
+        raise ValueError('the test compares exact maxima, so fit both models with inference="em"')
+    found = []
+    with isolated(seed), Progress("likelihood ratio", progress, count, "replicates") as bar:
+        small, large = _unweighted(null), _unweighted(alternative)
+        twins = _twins(small, large)
+        for _ in range(count):
+            drawn = simulate(small, {name: value[None] for name, value in null.params.items()})
+            below = _maximum(null, observing(small, {name: drawn[name][0] for name in twins}))
+            above = _maximum(alternative, observing(large, {twin: drawn[name][0] for name, twin in twins.items()}))
+            found.append(2 * (above - below))
+            bar.show(len(found))
+    replicates = torch.tensor(found, dtype=torch.float64)
+    # Two fits of one maximum differ by their tolerance, which must not break a tie.
+    return RatioTest(statistic, (1 + int((replicates >= statistic - 1e-4).sum())) / (1 + count), replicates)
+
+
+def _unweighted(estimate: Estimate) -> Program:
+    if estimate.options.weights is None:
+        return estimate.program
+    rows = repeated_rows(estimate)
+    if rows is None or (program := written_out(estimate.program, rows)) is None:
+        raise ValueError(
+            "the test simulates each row on its own, so `weights` must be whole numbers, "
+            "and the model must take all its data as arguments"
+        )
+    return program
+
+
+def _twins(small: Program, large: Program) -> dict[str, str]:
+    """For each observed site of one model, that of the other: by name, or failing that in order."""
+    ours, theirs = ({site.name: value_shape(site) for site in data_sites(program)} for program in (small, large))
+    if ours == theirs:
+        return {name: name for name in ours}
+    if list(ours.values()) != list(theirs.values()):
+        raise ValueError(f"the two models must observe sites of the same shapes, but have {ours} and {theirs}")
+    return dict(zip(ours, theirs, strict=True))
+
+
+def _maximum(estimate: Estimate, program: Program) -> float:
+    plan = make_plan(program)
+    return float(plan.pointwise(search(plan, replace(estimate.options, weights=None, progress=False)).params).sum())
