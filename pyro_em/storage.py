@@ -50,7 +50,7 @@ def save(estimate: Estimate, path: FileName) -> None:
 
 def _contents(estimate: Estimate) -> dict[str, Any]:
     program, outcome = estimate.program, estimate.outcome
-    given = {**dict(enumerate(program.call.args)), **program.call.kwargs}
+    given: dict[int | str, Any] = dict([*enumerate(program.call.args), *program.call.kwargs.items()])
     kept = {}
     for key, item in given.items():
         try:

@@ -15,8 +15,7 @@ from ..planning import Plan, make_plan
 from ..program.sites import base_constraint
 from ..progress import Progress
 from .laplace import Draws
-from .refitting import climb_from, count_collapsed, observing, params_of, reweighted
-from .simulation import simulate
+from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulated
 from .surface import objective_at
 from .uncertainty import Uncertainty
 from .weighting import are_frequencies, cluster_codes
@@ -61,12 +60,11 @@ def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], 
     if counts.sum() > 1:
         return "resampled rows", lambda: reweighted(plan, _resampled(counts) / counts.clamp(min=1))
 
-    def simulated() -> Plan:
-        data = simulate(plan.program, {name: value[None] for name, value in uncertainty.maximum.items()})
-        program = observing(plan.program, {name: value[0] for name, value in data.items()})
+    def replanned() -> Plan:
+        program = observing(plan.program, simulated(plan.program, uncertainty.maximum))
         return make_plan(program, uncertainty.estimate.options.weights)
 
-    return "data simulated from the fit", simulated
+    return "data simulated from the fit", replanned
 
 
 def _resampled(counts: Tensor) -> Tensor:

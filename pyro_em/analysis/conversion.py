@@ -4,8 +4,9 @@ import math
 import numbers
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib.metadata import version
+from importlib import metadata
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from . import groups
 from .bootstrap import bootstrap_draws
 from .laplace import Draws, laplace_draws
 from .naming import SAMPLE_DIMS, Naming, plain_labels, storable
-from .refitting import data_sites
+from .observations import arguments, covariates, data_sites, observed
 from .uncertainty import Uncertainty, network_weights
 from .weighting import are_frequencies, repeated_rows, written_out
 
@@ -65,7 +66,9 @@ def to_arviz(uncertainty: Uncertainty, request: Request, seed: int | None) -> tu
 
 def parameter_draws(uncertainty: Uncertainty, request: Request) -> Draws:
     """By the method asked for; none where the fit has no measure of uncertainty."""
-    if obstacle := uncertainty.obstacle:
+    by_em = uncertainty.estimate.inference == "em"
+    # Refits have no limit on the number of parameters.
+    if obstacle := uncertainty.never_has_errors if by_em and request.method == "bootstrap" else uncertainty.obstacle:
         if request.method != "laplace" or request.clusters is not None:
             raise IntractableError(f"this fit has no draws by method={request.method!r} or by clusters: {obstacle}")
         note = f"the parameters are held at their estimates and have no draws: {obstacle}"
@@ -98,7 +101,7 @@ class _Conversion:
     def _naming(self) -> Naming:
         program = self.program
         names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
-        names |= groups.covariates(program).keys() | (groups.arguments(program).keys() & self.request.dims.keys())
+        names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
         return Naming(program, names, self.estimate.labels, self.request.coords, self.request.dims)
 
     def _fits(self, what: str, entries: int) -> bool:
@@ -153,11 +156,11 @@ class _Conversion:
         return {site.name: (self.naming.of_site(site), drawn[site.name]) for site in sites}
 
     def observed_data(self) -> Variables:
-        return {site.name: (self.naming.of_site(site), groups.observed(site)) for site in data_sites(self.program)}
+        return {site.name: (self.naming.of_site(site), observed(site)) for site in data_sites(self.program)}
 
     def constant_data(self) -> Variables:
         naming, program = self.naming, self.program
-        found = {name: (naming.of_argument(name, value), value) for name, value in groups.covariates(program).items()}
+        found = {name: (naming.of_argument(name, value), value) for name, value in covariates(program).items()}
         if self.weights is not None and not self.expanded:
             found.setdefault("weights", ([naming.row], self.weights))
         return found
@@ -192,12 +195,13 @@ class _Conversion:
         estimate = self.estimate
         attrs = {
             "inference_library": "pyro_em",
-            "inference_library_version": version("pyro_em"),
             "inference": estimate.inference,
             "status": estimate.outcome.status,
             **self.draws.attrs,
         }
-        drawn = {
+        with suppress(metadata.PackageNotFoundError):  # run from a checkout
+            attrs["inference_library_version"] = metadata.version("pyro_em")
+        drawn: dict[str, Variables] = {
             "posterior": self.posterior(),
             "log_likelihood": self.log_likelihood(),
             "posterior_predictive": self.posterior_predictive(),

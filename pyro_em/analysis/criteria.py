@@ -8,8 +8,7 @@ from torch import Tensor
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..program import Site, isolated
-from .groups import observed
-from .refitting import data_sites
+from .observations import data_sites, observed
 from .weighting import row_weights
 
 
@@ -51,7 +50,7 @@ def log_certainty(estimate: Estimate) -> float:
             "ICL needs the exact posterior of the discrete latents, and this model has none; use BIC"
         )
     parts = {latent: part for part in plan.parts for latent in part.latents}
-    terms = []
+    terms: list[float] = []
 
     def follow(latent: Site, logits: Tensor) -> Tensor:
         part, states = parts[latent], best[latent]

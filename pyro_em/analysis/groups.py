@@ -1,4 +1,4 @@
-"""The arrays that follow from draws of the parameters, and the data that go with them."""
+"""The arrays that follow from draws of the parameters."""
 
 import math
 from collections.abc import Mapping
@@ -10,10 +10,9 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning import Plan
 from ..program import Program, Role, Site, inputs_of
-from ..program.drawing import mapped, value_shape
+from ..program.drawing import mapped
 from ..program.modules import module_mode
-from ..program.sites import support_of
-from .naming import given_value, site_observing
+from .observations import full_shape
 from .simulation import BLOCK
 from .surface import over_draws
 from .weighting import are_frequencies
@@ -34,7 +33,7 @@ def latent_sites(program: Program) -> list[Site]:
 
 def entries(sites: list[Site]) -> int:
     """The size of one draw of these sites."""
-    return sum(math.prod(value_shape(site)) for site in sites)
+    return sum(math.prod(full_shape(site)) for site in sites)
 
 
 def latent_draws(estimate: Estimate, params: Params, count: int) -> dict[str, Tensor]:
@@ -86,32 +85,3 @@ def log_likelihood(plan: Plan, params: Params, weights: Tensor | None) -> Tensor
         if are_frequencies(weights)
         else (rows * weights).where(weights > 0, 0)
     )
-
-
-def as_counts(site: Site, value: Tensor) -> Tensor:
-    """Discrete values as integers, which is how ArviZ's plots know them."""
-    discrete = support_of(site.distribution).is_discrete
-    return value.long() if discrete and torch.equal(value, value.long().to(value.dtype)) else value
-
-
-def observed(site: Site) -> Tensor:
-    """The site's data, with NaN where it is missing or masked."""
-    value = given_value(site)
-    mask = None if site.mask is None else site.mask[(..., *[None] * len(site.distribution.event_shape))]
-    for seen in (site.present, mask):
-        if seen is not None and not seen.all():
-            value = value.double().where(seen, math.nan)
-    return as_counts(site, value)
-
-
-def arguments(program: Program) -> dict[str, Tensor]:
-    """The model's tensor arguments, those in dicts among them."""
-    found = {}
-    for name, item in program.named_arguments.items():
-        found |= {f"{name}.{key}": entry for key, entry in item.items()} if type(item) is dict else {name: item}
-    return {name: item for name, item in found.items() if isinstance(item, Tensor)}
-
-
-def covariates(program: Program) -> dict[str, Tensor]:
-    """The arguments that no site observes."""
-    return {name: item for name, item in arguments(program).items() if site_observing(program, item) is None}

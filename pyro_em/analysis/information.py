@@ -117,8 +117,8 @@ def _moved(surface: Surface, some: Tensor, every: Tensor) -> Tensor:
 
 def _entries_of(surface: Surface, chosen: Tensor) -> dict[str, Tensor]:
     """The entries that stand for these coordinates. Constants, such as a triangle's zeros, stand for none."""
-    generic = torch.linspace(0.1, 0.9, len(chosen), dtype=surface.centre.dtype)
-    first, second = surface.entries(torch.stack([generic, -generic]))
+    generic = torch.rand(2, len(chosen), dtype=surface.centre.dtype, generator=torch.Generator().manual_seed(0))
+    first, second = surface.entries(generic)
     varies, found = surface.by_name(first != second), {}
     for (name, shape), flags in zip(surface.packing.shapes.items(), chosen.split(surface.packing.sizes), strict=True):
         flags, value = flags.view(shape), surface.params[name]

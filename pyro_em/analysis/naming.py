@@ -4,12 +4,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..program import Program, Site
-from ..program.drawing import value_shape
-from .refitting import data_sites
+from .observations import full_shape, site_observing
 
 SAMPLE_DIMS = ("chain", "draw")
 
@@ -85,7 +83,7 @@ class Naming:
         """From its plates."""
         known = {site.axis(plate): self._plate_name(plate.name) for plate in site.plates}
         known |= {site.axis(plate): self.row for plate in site.plates if plate == self.program.row_plate}
-        return self._dims(site.name, value_shape(site), known)
+        return self._dims(site.name, full_shape(site), known)
 
     def of_parameter(self, name: str, shape: Sequence[int]) -> list[str]:
         """From its plates, if it is a site with a prior."""
@@ -109,16 +107,3 @@ class Naming:
             if len(labels) != self.sizes[dim]:
                 raise ValueError(f"`coords` gives {dim!r} {len(labels)} labels, but its size is {self.sizes[dim]}")
         return found
-
-
-def given_value(site: Site) -> Tensor:
-    """What a site observed, in its full shape."""
-    return (site.value if site.label is None else site.label).expand(value_shape(site))
-
-
-def site_observing(program: Program, argument: Tensor) -> Site | None:
-    """The site whose observations are this very argument."""
-    for site in data_sites(program):
-        if value_shape(site) == argument.shape and torch.all((given_value(site) == argument) | argument.isnan()):
-            return site
-    return None

@@ -15,8 +15,8 @@ from xarray.core import indexing
 from ..em.fingerprint import fingerprint
 from ..estimate import Estimate
 from ..program import Program, isolated
-from .groups import as_counts, entries, fitted_modules
-from .refitting import data_sites
+from .groups import entries, fitted_modules
+from .observations import as_counts, data_sites, require_simulable
 from .simulation import simulate
 
 MOST_AT_ONCE = 250_000  # entries
@@ -32,6 +32,7 @@ class Predictive:
 
     def arrays(self) -> dict[str, Any]:
         """By site, each of shape (1, draws, ...)."""
+        require_simulable(self.program)
         if self.count * entries(data_sites(self.program)) <= MOST_AT_ONCE:
             return self.drawn
         self._model = self._fingerprint()

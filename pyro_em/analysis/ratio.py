@@ -12,8 +12,8 @@ from ..planning import make_plan
 from ..program import Program, isolated
 from ..program.drawing import value_shape
 from ..progress import Progress
-from .refitting import data_sites, observing
-from .simulation import simulate
+from .observations import data_sites
+from .refitting import observing, simulated
 from .weighting import repeated_rows, written_out
 
 
@@ -39,9 +39,9 @@ def ratio_test(
         small, large = _unweighted(null), _unweighted(alternative)
         twins = _twins(small, large)
         for _ in range(count):
-            drawn = simulate(small, {name: value[None] for name, value in null.params.items()})
-            below = _maximum(null, observing(small, {name: drawn[name][0] for name in twins}))
-            above = _maximum(alternative, observing(large, {twin: drawn[name][0] for name, twin in twins.items()}))
+            drawn = simulated(small, null.params)
+            below = _maximum(null, observing(small, drawn))
+            above = _maximum(alternative, observing(large, {twin: drawn[name] for name, twin in twins.items()}))
             found.append(2 * (above - below))
             bar.show(len(found))
     replicates = torch.tensor(found, dtype=torch.float64)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import pyro.distributions as dist
 import torch
 from pyro import poutine
 from torch import Tensor
@@ -12,7 +11,9 @@ from ..em.loop import Climb, Climbs, Rule
 from ..families.base import AT_FLOOR
 from ..planning import Plan
 from ..posteriors import engine_for
-from ..program import Program, Role, Site, record
+from ..program import Program, record
+from .observations import data_sites, require_simulable
+from .simulation import simulate
 
 
 def climb_from(plan: Plan, params: Mapping[str, Tensor], rule: Rule | None = None) -> Climb:
@@ -46,10 +47,11 @@ def reweighted(plan: Plan, factors: Tensor) -> Plan:
     return replace(plan, parts=parts)
 
 
-def data_sites(program: Program) -> list[Site]:
-    """The sites that hold observations, partly known labels among them."""
-    observed = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
-    return [site for site in observed if not isinstance(site.distribution, dist.Unit)]
+def simulated(program: Program, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """One data set from these values of the parameters."""
+    require_simulable(program)
+    drawn = simulate(program, {name: value[None] for name, value in params.items()})
+    return {name: value[0] for name, value in drawn.items()}
 
 
 def observing(program: Program, data: Mapping[str, Tensor]) -> Program:

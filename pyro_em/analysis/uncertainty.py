@@ -135,9 +135,9 @@ class Uncertainty:
 
     def cautions(self, held: str = "", loose: str = "") -> list[str]:
         """Warnings: of an unfinished fit, and of each kind of flagged entry for which a consequence is given."""
-        outcome, notes = self.estimate.outcome, []
         if not self.estimate.program.free:
-            return notes
+            return []
+        outcome, notes = self.estimate.outcome, []
         if held and (names := listed(self.information.boundary, 6)):
             notes.append(f"on a boundary, and so {held}: {names}")
         if loose and (names := listed(self.information.unidentified, 6)):

@@ -81,7 +81,7 @@ def lower_bound(
             ax.plot([value], [touch], "o", color=f"C{step}", zorder=3)
             ax.plot([grid[top]] * 2, [bound[top], objective[top]], ":", color=f"C{step}", marker="^", markevery=[0])
             value = float(grid[top])
-    shown = objective[objective.isfinite()]
+    shown = objective[objective.isfinite()].numpy()
     margin = 0.06 * float(shown.max() - shown.min()) or 1.0
     ax.set(xlabel=literal(line.label), ylabel="nats", ylim=(shown.min() - margin, shown.max() + margin))
     ax.ticklabel_format(axis="y", useOffset=False)
@@ -108,12 +108,12 @@ class _Line:
         moved = params[self.name] = params[self.name].clone()
         kind = base_constraint(self.constraint)
         if kind is constraints.simplex:
-            rest = moved[(slice(None), *self.at[:-1])].clamp_(min=1e-300)
+            rest = moved.movedim(0, -1)[self.at[:-1]].T.clamp_(min=1e-300)
             rest[:, self.at[-1]] = 0
             rest *= (1 - values)[:, None] / rest.sum(1, keepdim=True)
         if kind is constraints.positive_definite:
-            moved.mT[(slice(None), *self.at)] = values
-        moved[(slice(None), *self.at)] = values
+            moved.mT.movedim(0, -1)[self.at] = values
+        moved.movedim(0, -1)[self.at] = values
         return params
 
     def objective(self, values: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..analysis.groups import covariates, latent_sites, observed
-from ..analysis.refitting import data_sites
+from ..analysis.groups import latent_sites
+from ..analysis.observations import covariates, data_sites, observed
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import Plan

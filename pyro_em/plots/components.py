@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..analysis.groups import arguments
-from ..analysis.naming import site_observing
+from ..analysis.observations import site_observing
 from ..analysis.weighting import row_weights
 from ..estimate import Estimate
 from ..program import Site
@@ -58,9 +57,8 @@ def mixture(
 
 
 def _source(estimate: Estimate, site: Site) -> str:
-    program = estimate.program
-    for name, item in arguments(program).items():
-        if name in program.named_arguments and site_observing(program, item) is site:
+    for name, item in estimate.program.named_arguments.items():
+        if isinstance(item, Tensor) and site_observing(estimate.program, item) is site:
             return name
     raise ValueError(f"`mixture` scores new points, so the data of site {site.name!r} must be an argument of the model")
 
@@ -69,9 +67,8 @@ def _joint_density(estimate: Estimate, site: Site, classes: Site, points: Tensor
     """p(x, z) at new rows, of shape (points, states): the model itself says what its components are."""
     call, source = estimate.program.call, _source(estimate, site)
     given = dict(estimate.program.named_arguments)
-    given[source] = points.reshape(-1, *given[source].shape[1:]).to(
-        given[source].dtype if support_of(site.distribution).is_discrete else points.dtype
-    )
+    dtype = given[source].dtype if support_of(site.distribution).is_discrete else points.dtype
+    given[source] = points.reshape(-1, *given[source].shape[1:]).to(dtype)
     args = tuple(given.values())[: len(call.args)]
     with estimate.on(args, {name: given[name] for name in call.kwargs}) as program, torch.no_grad():
         plan = estimate.plan_for(program)

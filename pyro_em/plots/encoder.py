@@ -85,7 +85,8 @@ def _density(estimate: Estimate, site: Site, learned: Any, row: int, ax: Axes | 
         if width == 1:
             ax.plot(lines[0], density / (lines[0][1] - lines[0][0]), style, color=f"C{colour}", label=label)
         else:
-            draw_contours(ax, *torch.meshgrid(*lines, indexing="ij"), density.view(side, side), f"C{colour}", style)
+            across, up = torch.meshgrid(*lines, indexing="ij")
+            draw_contours(ax, across, up, density.view(side, side), f"C{colour}", style)
             ax.plot([], [], style, color=f"C{colour}", label=label)
     name = literal(site.name)
     ax.set(xlabel=name + "[0]" * (width > 1), ylabel=f"{name}[1]" if width > 1 else "density", title=f"row {row}")

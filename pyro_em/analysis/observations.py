@@ -1,0 +1,75 @@
+"""The data that a model saw: its observed sites, and the arguments beside them."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from ..errors import IntractableError
+from ..program import Program, Role, Site, broadcast_shape
+from ..program.drawing import value_shape
+from ..program.sites import support_of
+
+
+def data_sites(program: Program) -> list[Site]:
+    """The sites that hold observations, partly known labels among them."""
+    given = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
+    return [site for site in given if not isinstance(site.distribution, dist.Unit)]
+
+
+def full_shape(site: Site) -> tuple[int, ...]:
+    """The shape of a site's value. Pyro's HMMs leave the length of their event to the data."""
+    return tuple(broadcast_shape(value_shape(site), site.value.shape))
+
+
+def require_simulable(program: Program) -> None:
+    """Raise for a site whose draws would not have the shape of its data."""
+    for site in data_sites(program):
+        if full_shape(site) != value_shape(site) or getattr(site.distribution, "duration", 1) is None:
+            raise IntractableError(
+                f"site {site.name!r} cannot be simulated, since its distribution does not know how long the data are. "
+                "Give an HMM its `duration=`, or any other distribution the event shape of the data."
+            )
+
+
+def _given(site: Site) -> Tensor:
+    return (site.value if site.label is None else site.label).expand(full_shape(site))
+
+
+def site_observing(program: Program, argument: Tensor) -> Site | None:
+    """The site whose observations are this very argument."""
+    for site in data_sites(program):
+        if full_shape(site) == argument.shape and torch.all((_given(site) == argument) | observed(site).isnan()):
+            return site
+    return None
+
+
+def as_counts(site: Site, value: Tensor) -> Tensor:
+    """Discrete values as integers, which is how ArviZ's plots know them."""
+    discrete = support_of(site.distribution).is_discrete
+    return value.long() if discrete and torch.equal(value, value.long().to(value.dtype)) else value
+
+
+def observed(site: Site) -> Tensor:
+    """The site's data, with NaN where it is missing or masked."""
+    value = _given(site)
+    mask = None if site.mask is None else site.mask[(..., *[None] * len(site.distribution.event_shape))]
+    for seen in (site.present, mask):
+        if seen is not None and not seen.all():
+            value = value.double().where(seen, math.nan)
+    return as_counts(site, value)
+
+
+def arguments(program: Program) -> dict[str, Tensor]:
+    """The model's tensor arguments, those in dicts among them."""
+    found: dict[str, Any] = {}
+    for name, item in program.named_arguments.items():
+        found |= {f"{name}.{key}": entry for key, entry in item.items()} if type(item) is dict else {name: item}
+    return {name: item for name, item in found.items() if isinstance(item, Tensor)}
+
+
+def covariates(program: Program) -> dict[str, Tensor]:
+    """The arguments that no site observes."""
+    return {name: item for name, item in arguments(program).items() if site_observing(program, item) is None}

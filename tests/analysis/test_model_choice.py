@@ -1,0 +1,81 @@
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro_em.models import gaussian_mixture
+from scipy import stats
+from sklearn.mixture import GaussianMixture
+from subjects import DAYS, DEATHS, chain, faithful, fit, normals, one_normal, poissons, two_groups
+
+from pyro_em import compare, likelihood_ratio_test
+from pyro_em.analysis.refitting import observing
+from pyro_em.program import isolated
+
+
+def test_criteria_match_scikit_learn():
+    x = faithful().to_numpy()
+    ours = fit(gaussian_mixture.model, x)
+    theirs = GaussianMixture(2, reg_covar=0, tol=1e-12, random_state=0).fit(x)
+    icl = theirs.bic(x) - 2 * np.log(theirs.predict_proba(x).max(1)).sum()
+    assert (ours.aic, ours.bic, ours.icl) == pytest.approx((theirs.aic(x), theirs.bic(x), icl), abs=2e-3)
+
+
+def test_frequencies_count_as_rows_and_empty_rows_do_not():
+    plain = fit(poissons, DEATHS.repeat(DAYS), tol=1e-10)
+    for other in (
+        fit(poissons, DEATHS, weights=DAYS, tol=1e-10),
+        fit(poissons, [*DEATHS.repeat(DAYS), *[np.nan] * 500], tol=1e-10),
+    ):
+        assert other.bic == pytest.approx(plain.bic) and other.icl == pytest.approx(plain.icl, 1e-3)
+        assert compare({"plain": plain, "other": other}).delta.max() < 1e-4
+
+
+def test_a_series_counts_its_observations():
+    fitted = fit(chain, two_groups(50), False)
+    assert fitted.bic == pytest.approx(4 * np.log(50) - 2 * fitted.log_likelihood)
+
+
+def test_compare_sorts_and_refuses_other_data():
+    x = two_groups()
+    fits = {1: fit(one_normal, x), 2: fit(normals, x[::-1])}
+    table = compare(fits)
+    assert list(table.index) == [2, 1] and table.delta.tolist() == [0, fits[1].bic - fits[2].bic]
+    assert table.icl[1] == table.bic[1] and table.num_params.tolist() == [5, 2]
+    with pytest.raises(ValueError, match="different values"):
+        compare({**fits, "shorter": fit(one_normal, x[1:])})
+    with pytest.raises(ValueError, match="by name"):
+        compare(list(fits.values()))
+
+
+def test_a_regular_ratio_is_chi_squared():
+    x = two_groups(40, gap=0.4)
+    null, alternative = fit(one_normal, x, fixed=["mean", "sd"]), fit(one_normal, x, fixed="sd")
+    found = likelihood_ratio_test(null, alternative, 150, progress=False)
+    assert found.statistic == pytest.approx(40 * x.mean() ** 2)
+    assert stats.kstest(found.replicates, stats.chi2(1).cdf).pvalue > 0.01
+    assert found.p_value == pytest.approx(stats.chi2(1).sf(found.statistic), abs=0.1)
+
+
+@pytest.mark.parametrize(("gap", "rejected"), [(0.0, False), (4.0, True)])
+def test_the_number_of_components(gap, rejected):
+    x = two_groups(150, gap)
+    found = likelihood_ratio_test(fit(one_normal, x), fit(normals, x, starts=3), 19, progress=False)
+    assert (found.p_value == 0.05) == rejected
+
+
+def test_frequencies_are_simulated_row_by_row():
+    def poisson(counts):
+        with pyro.plate("days", len(counts)):
+            pyro.sample("deaths", dist.Poisson(pyro.param("log_rate", torch.tensor(0.0)).exp()), obs=counts)
+
+    null, alternative = (fit(model, DEATHS, weights=DAYS, starts=1) for model in (poisson, poissons))
+    assert likelihood_ratio_test(null, alternative, 9, progress=False).replicates.max() < 12
+    with pytest.raises(ValueError, match="smaller model first"):
+        likelihood_ratio_test(alternative, null)
+
+
+def test_simulated_data_keep_the_gaps():
+    with isolated(0):
+        program = observing(fit(one_normal, [1.0, np.nan, 3.0])._estimate.program, {"y": torch.tensor([7.0, 8.0, 9.0])})
+    assert program.sites[0].value[program.sites[0].present].tolist() == [7, 9]
