@@ -211,7 +211,7 @@ categories = mixture(lambda z: dist.Categorical(pyro.param("p", torch.rand(2, 3)
 @pytest.mark.parametrize(
     ("model", "data", "message"),
     [
-        (normals, [], "plate 'rows' has no rows.*'x'"),
+        (normals, [], "site 'x'.*no rows"),
         (normals, [0.0, 1.0, np.inf, np.inf], "site 'x': row 2 holds inf"),
         (counts, [0, 4, -1, 2], "site 'x': row 2 holds -1"),
         (counts, [0, 0.5], "site 'x': row 1 holds 0.5"),
@@ -258,15 +258,15 @@ def test_data_that_the_initial_values_rule_out():
 
 
 def test_ctrl_c_restores_the_globals_and_keeps_the_best_fit(monkeypatch):
-    calls, trend_of = [], loop.trend_of
+    calls, advance = [], loop.Climbs.advance
 
     def interrupt(*args):
         calls.append(None)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return trend_of(*args)
+        advance(*args)
 
-    monkeypatch.setattr(loop, "trend_of", interrupt)
+    monkeypatch.setattr(loop.Climbs, "advance", interrupt)
     pyro.param("mine", torch.zeros(1))
     with pytest.raises(KeyboardInterrupt) as caught:
         fit(normals, two_clusters(gap=1.0), seed=0)

@@ -1,34 +1,56 @@
-"""SQUAREM (Varadhan and Roland): from two EM steps, a jump toward where they are heading."""
+"""Anderson acceleration with damping: from the last few steps, a jump toward where EM is heading.
 
-from typing import NamedTuple
+EM moves θ by a residual r(θ), which is 0 at the maximum. The remembered changes ΔX of θ and ΔR of r give a linear
+model of r, and the jump goes to that model's zero:
 
-import torch
-from torch import Tensor
+    γ = argmin ‖r − γ ΔR‖² + damping² Σ_i ageing^i γ_i² ‖ΔX_i‖²        θ′ = θ + r − γ (ΔX + ΔR)
+"""
 
-from ..planning import Plan
+import numpy as np
 
-
-class Trend(NamedTuple):
-    """Three successive values of θ in the plan's chart, as a point and its first and second differences."""
-
-    origin: Tensor
-    step: Tensor
-    bend: Tensor
-    lengths: list[float]  # about 1 / (1 − rate of convergence): how many such steps remain
+MEMORY = 8
+_AGEING = 3.0  # older steps were taken further from here, where the map bends
+_FIRST_DAMPING, _LEAST_DAMPING = 0.1, 1e-7
 
 
-def trend_of(plan: Plan, first: Tensor, second: Tensor, third: Tensor) -> Trend:
-    """The trend of each start."""
-    origin, middle, last = plan.chart(torch.cat([first, second, third])).view(3, *first.shape)
-    step = middle - origin
-    bend = last - middle - step
-    sizes = torch.linalg.vector_norm(torch.stack([step, bend]) * plan.metric(), dim=-1)
-    return Trend(origin, step, bend, (sizes[0] / sizes[1]).nan_to_num(1.0).clamp(1, 1e8).tolist())
+class Anderson:
+    """The memory of each lane, newest first, in the plan's chart. Methods take the lanes that they act on."""
 
+    def __init__(self, points: np.ndarray, residuals: np.ndarray) -> None:
+        self.point, self.residual = points.copy(), residuals.copy()
+        self.changes = np.zeros((len(points), 2, MEMORY, points.shape[1]))  # ΔX and ΔR
+        self.damping = np.full(len(points), _FIRST_DAMPING)
+        self._ages = _AGEING ** np.arange(MEMORY)
 
-def jump(plan: Plan, trend: Trend, lengths: list[float], fallback: Tensor) -> Tensor:
-    """θ + 2 α step + α² bend. A length α of 1 is the third point itself."""
-    alpha = torch.tensor(lengths, dtype=fallback.dtype)[:, None]
-    target = plan.chart(trend.origin + alpha * (2 * trend.step + alpha * trend.bend), back=True)
-    # Constants and exact zeros must not pick up the chart's rounding.
-    return torch.where((trend.step == 0) & (trend.bend == 0), fallback, target)
+    def jump(self, lanes: np.ndarray, metric: np.ndarray) -> np.ndarray:
+        """What to add to θ + r."""
+        changes, residual = self.changes[lanes], self.residual[lanes] * metric
+        moves, bends = changes[:, 0] * metric, changes[:, 1] * metric
+        gram = np.einsum("sip,sjp->sij", bends, bends)
+        diagonal = np.einsum("sii->si", gram)
+        diagonal += self.damping[lanes, None] ** 2 * self._ages * np.einsum("sip,sip->si", moves, moves)
+        diagonal += 1e-12 * diagonal + (diagonal == 0)
+        try:
+            gamma = np.linalg.solve(gram, np.einsum("sip,sp->si", bends, residual)[..., None])[..., 0]
+        except np.linalg.LinAlgError:  # the products underflowed
+            return np.zeros_like(residual)
+        extra = -np.einsum("si,skip->sp", gamma, changes)
+        # Near a saddle the zero lies behind; the way up is as far ahead.
+        behind = np.einsum("sp,sp->s", extra * metric + residual, residual) < 0
+        return np.where(behind[:, None], -extra, extra)
+
+    def remember(self, lanes: np.ndarray, points: np.ndarray, residuals: np.ndarray, metric: np.ndarray) -> np.ndarray:
+        """Note a move. Returns ‖ΔX‖ / ‖ΔR‖, which is 1 / (1 − rate of convergence) along it."""
+        change = np.stack([points - self.point[lanes], residuals - self.residual[lanes]], 1)
+        self.changes[lanes] = np.concatenate([change[:, :, None], self.changes[lanes, :, :-1]], 2)
+        self.point[lanes], self.residual[lanes] = points, residuals
+        lengths = np.einsum("skp,skp,p->ks", change, change, metric * metric)
+        return np.sqrt(lengths[0] / np.maximum(lengths[1], 1e-16 * lengths[0] + 1e-300))
+
+    def judge(self, lane: int, gained: bool) -> None:
+        """Jump further after a success; after a failure less far, and without the older steps."""
+        if gained:
+            self.damping[lane] = max(self.damping[lane] / 4, _LEAST_DAMPING)
+        else:
+            self.damping[lane] = min(max(self.damping[lane], 1e-4) * 3, 1.0)
+            self.changes[lane, :, int(self.changes[lane, 0].any(1).sum()) // 2 :] = 0

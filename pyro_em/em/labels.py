@@ -6,10 +6,10 @@ from torch import Tensor
 
 from ..planning import Plan
 from ..program import Site, connected
-from .loop import Climb, Rule, advance, begin
+from .loop import Climb, Climbs, Rule
 from .starts import from_responsibilities
 
-_MOST_ROUNDS = 6
+_MOST_ROUNDS = 12
 
 
 def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb | None:
@@ -28,11 +28,12 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
     potentials = {
         latent: found[latent][..., order].movedim(-1, 0)[None].clamp(min=-1e4) for latent, order in orders.items()
     }
-    (other,) = begin(plan, from_responsibilities(plan, reference, potentials, thorough=True), rule)
+    climbs = Climbs(plan, from_responsibilities(plan, reference, potentials, thorough=True), rule)
+    (other,) = climbs.all
     for _ in range(_MOST_ROUNDS):
         if other.status or other.objective >= climb.objective - climb.rounding:
             break
-        advance(plan, [other], rule)
+        climbs.advance([other])
     return (
         other
         if other.objective >= climb.objective - 4 * climb.rounding - (rule.tol if other.converged else 0)

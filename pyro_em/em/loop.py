@@ -1,4 +1,4 @@
-"""The one fitting loop: a batch of climbs takes an EM step, and then a jump that is kept only if it gains."""
+"""The one fitting loop. In each round, every climb of a batch takes an EM step, or a jump that is kept if it gains."""
 
 import math
 from collections.abc import Sequence
@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..families.base import AT_FLOOR
 from ..planning import Plan
-from .acceleration import jump, trend_of
+from .acceleration import Anderson
 
 DEFAULT_TOL = 1e-6
 DEFAULT_MAX_STEPS = 5000
@@ -31,14 +33,19 @@ class Rule:
 class Update:
     """One E-step and one M-step, for a batch of θ."""
 
-    def __init__(self, plan: Plan, theta: Tensor, thorough: bool) -> None:
+    def __init__(self, plan: Plan, theta: Tensor, thorough: bool, lanes: Sequence[int]) -> None:
         found = plan.expect(theta)
-        self.theta, (self.proposal, numeric_gain) = theta, plan.maximise(theta, found.statistics, thorough)
+        self.theta, (self.proposal, numeric_gain) = theta, plan.maximise(theta, found.statistics, thorough, lanes)
         self.objective: list[float] = found.objective.tolist()
         self.log_likelihood: list[float] = found.log_likelihood.tolist()
         self.rounding = found.rounding
+        sharpness = found.sharpness.numpy()
+        self.collapsed: list[int] = (sharpness > AT_FLOOR).sum(1).tolist()
+        self.below_floor: list[bool] = (sharpness > 1 + 1e-9).any(1).tolist()
         closed = {block.cells: found.statistics[block.cells] for block in plan.blocks}
         self.bound = Bound(plan, theta, self.proposal, closed, found.objective + numeric_gain)
+        self.points, images = plan.chart(torch.cat([theta, self.proposal])).numpy().reshape(2, *theta.shape)
+        self.residuals = images - self.points
 
 
 class Bound:
@@ -60,103 +67,154 @@ class Line(NamedTuple):
     objective: float
     log_likelihood: float
     bound: Bound | None = None
-    lane: int = 0
+    place: int = 0
 
 
 @dataclass(eq=False)
 class Climb:
     """One start on its way up."""
 
-    update: Update  # the batch in which its θ was last evaluated
     lane: int
+    update: Update  # the batch in which its θ was evaluated
+    place: int  # in that batch
     lines: list[Line] = field(default_factory=list)
     status: str = ""  # empty while it runs
     converged: bool = False
-    pace: float = math.inf  # the gain of its last round
-    slowest: float = 1.0  # the longest trend seen
-    reach: float = 4.0  # the longest jump allowed
+    slowest: float = _LEAST_REMAINING  # 1 / (1 − the slowest rate of convergence seen)
+    plain_steps: int = 1  # to take before the next jump
+    failures: int = 0  # of jumps, in a row
+    revival: Tensor | None = None  # a θ to try before stopping
 
     @property
     def objective(self) -> float:
-        return self.update.objective[self.lane]
+        return self.update.objective[self.place]
 
     @property
     def theta(self) -> Tensor:
-        return self.update.theta[self.lane]
+        return self.update.theta[self.place]
 
     @property
-    def proposal(self) -> Tensor:
-        return self.update.proposal[self.lane]
+    def collapsed(self) -> int:
+        """The number of cells at their floor."""
+        return self.update.collapsed[self.place]
 
     @property
     def rounding(self) -> float:
         return self.update.rounding + 2e-15 * (abs(self.objective) + 1)
 
-    def move(self, update: Update, lane: int, bound: Bound | None, rule: Rule) -> None:
-        """Take the θ in a lane of an update."""
+    @property
+    def pace(self) -> float:
+        """The gain of its last four steps."""
+        return self.objective - self.lines[max(len(self.lines) - 5, 0)].objective
+
+    def move(self, update: Update, place: int, bound: Bound | None) -> None:
+        """Take one θ of an update."""
         if bound is not None and update.theta.shape[1] > _LARGE_STATE:
             bound.values  # noqa: B018  # frees the statistics
-        line = Line(update.objective[lane], update.log_likelihood[lane], bound, self.lane)
-        self.update, self.lane = update, lane
-        self.lines.append(line)
-        if len(self.lines) > rule.max_steps:
-            self.status = f"stopped at max_steps={rule.max_steps}, before convergence"
+        self.lines.append(Line(update.objective[place], update.log_likelihood[place], bound, self.place))
+        self.update, self.place = update, place
 
     def history(self) -> dict[str, list[float]]:
         """The columns of `Fit.history`."""
         with torch.no_grad():
-            bounds = [math.nan if line.bound is None else line.bound.values[line.lane] for line in self.lines]
+            bounds = [math.nan if line.bound is None else line.bound.values[line.place] for line in self.lines]
         objective, log_likelihood, *_ = map(list, zip(*self.lines, strict=True))
         return {"objective": objective, "log_likelihood": log_likelihood, "elbo": bounds}
 
 
-def begin(plan: Plan, theta: Tensor, rule: Rule) -> list[Climb]:
-    """A climb from each line of θ."""
-    update = Update(plan, theta, not rule.accelerate)
-    climbs = [Climb(update, lane) for lane in range(len(theta))]
-    for climb in climbs:
-        climb.move(update, climb.lane, None, rule)
-        if not math.isfinite(climb.objective):
-            climb.status = "the objective is not finite at the start"
-    return climbs
+class Climbs:
+    """A climb from each line of θ. Any of them can advance together, at the cost of one pass over the data."""
 
+    def __init__(self, plan: Plan, theta: Tensor, rule: Rule) -> None:
+        self.plan, self.rule = plan, rule
+        with np.errstate(all="ignore"):
+            update = Update(plan, theta, not rule.accelerate, range(len(theta)))
+        self.all = [Climb(lane, update, lane) for lane in range(len(theta))]
+        self._memory = Anderson(update.points, update.residuals)
+        for climb in self.all:
+            climb.move(update, climb.place, None)
+            climb.status = (
+                self._limit(climb) if math.isfinite(climb.objective) else "the objective is not finite at the start"
+            )
 
-def advance(plan: Plan, climbs: Sequence[Climb], rule: Rule) -> None:
-    """One round for each climb: an EM step, the stopping rule, and a jump."""
-    origins = [climb.objective for climb in climbs]
-    before = torch.stack([climb.theta for climb in climbs])
-    plain = Update(plan, torch.stack([climb.proposal for climb in climbs]), not rule.accelerate)
-    trend = trend_of(plan, before, plain.theta, plain.proposal)
-    for lane, climb in enumerate(climbs):
-        _step(climb, plain, lane, trend.lengths[lane], rule)
+    def advance(self, climbs: Sequence[Climb]) -> None:
+        """One round."""
+        with np.errstate(all="ignore"):  # a wild jump may overflow; its objective then rejects it
+            metric = self.plan.metric().numpy()
+            lanes = np.array([climb.lane for climb in climbs])
+            jumping = [self.rule.accelerate and not climb.plain_steps for climb in climbs]
+            update = Update(
+                self.plan, self._candidates(climbs, lanes, jumping, metric), not self.rule.accelerate, lanes.tolist()
+            )
+            gains = [update.objective[place] - climb.objective for place, climb in enumerate(climbs)]
+            take = (self._step, self._jump)
+            moved = [
+                place for place, climb in enumerate(climbs) if take[jumping[place]](climb, update, place, gains[place])
+            ]
+            lengths = self._memory.remember(lanes[moved], update.points[moved], update.residuals[moved], metric)
+        for place, length in zip(moved, lengths.tolist(), strict=True):
+            climb = climbs[place]
+            climb.slowest = max(length, climb.slowest if self.rule.accelerate else _LEAST_REMAINING)
+            climb.status = self._limit(climb)
+            if not climb.status and not jumping[place]:
+                self._consider_stopping(climb, gains[place])
 
-    if rule.accelerate and not all(climb.status for climb in climbs):
-        lengths = [min(length, climb.reach) for length, climb in zip(trend.lengths, climbs, strict=True)]
-        landed = Update(plan, jump(plan, trend, lengths, plain.proposal), thorough=False)
-        # The M-step after a jump restores what the jump may break: floors, bounds and ties.
-        settled = Update(plan, landed.proposal, thorough=False)
-        for lane, climb in enumerate(climbs):
-            if climb.status:
-                continue
-            if math.isfinite(landed.objective[lane]) and climb.objective <= settled.objective[lane] < math.inf:
-                climb.move(settled, lane, None, rule)
-                climb.slowest = max(climb.slowest, lengths[lane])
-                climb.reach *= 4 if lengths[lane] == climb.reach else 1
-            else:
-                climb.reach = max(lengths[lane] / 4, 2.0)
-    for climb, origin in zip(climbs, origins, strict=True):
-        climb.pace = climb.objective - origin
+    def _candidates(
+        self, climbs: Sequence[Climb], lanes: np.ndarray, jumping: list[bool], metric: np.ndarray
+    ) -> Tensor:
+        candidates = np.stack([climb.update.proposal.numpy()[climb.place] for climb in climbs])
+        if any(jumping):
+            memory, some = self._memory, lanes[jumping]
+            extra = memory.jump(some, metric)
+            target = self.plan.chart(torch.from_numpy(memory.point[some] + memory.residual[some] + extra), back=True)
+            # Constants and exact zeros must not pick up the chart's rounding.
+            candidates[jumping] = np.where(extra == 0, candidates[jumping], target.numpy())
+        for place, climb in enumerate(climbs):
+            if climb.revival is not None:
+                candidates[place] = climb.revival.numpy()
+        return torch.from_numpy(candidates)
 
+    def _jump(self, climb: Climb, update: Update, place: int, gain: float) -> bool:
+        gained = 0 <= gain < math.inf and not update.below_floor[place]
+        if climb.revival is not None and not gained:
+            self._converge(climb)
+        climb.revival, climb.failures = None, 0 if gained else climb.failures + 1
+        self._memory.judge(climb.lane, gained)
+        # Only a plain step can show convergence.
+        climb.plain_steps = (
+            int(gain <= max(self.rule.tol / 10, climb.rounding)) if gained else max(climb.failures - 2, 1)
+        )
+        if gained:
+            climb.move(update, place, None)
+        return gained
 
-def _step(climb: Climb, update: Update, lane: int, length: float, rule: Rule) -> None:
-    gain = update.objective[lane] - climb.objective
-    rounding = climb.rounding + update.rounding
-    if not -max(8 * rounding, 1e-12 * abs(climb.objective)) <= gain < math.inf:
-        climb.status = f"stopped: the next step would change the objective by {gain:.3g}, which EM cannot do exactly"
-        return
-    climb.move(update, lane, climb.update.bound, rule)
-    # A direction that converges at rate λ has gain / (1 − λ²) left, and its trend has length 1 / (1 − λ).
-    remaining = gain * max(length, climb.slowest, _LEAST_REMAINING) if gain > rounding else 0.0
-    calm = not rule.accelerate or climb.pace <= 1000 * max(rule.tol, rounding) or gain <= rounding
-    if rule.tol > 0 and remaining <= rule.tol and calm and not climb.status:
-        climb.converged, climb.status = True, f"converged in {len(climb.lines) - 1} steps, to within {rule.tol:g} nats"
+    def _step(self, climb: Climb, update: Update, place: int, gain: float) -> bool:
+        if not -max(8 * (climb.rounding + update.rounding), 1e-12 * abs(climb.objective)) <= gain < math.inf:
+            climb.status = (
+                f"stopped: the next step would change the objective by {gain:.3g}, which EM cannot do exactly"
+            )
+            return False
+        climb.move(update, place, climb.update.bound)
+        climb.plain_steps = max(climb.plain_steps - 1, 0)
+        return True
+
+    def _consider_stopping(self, climb: Climb, gain: float) -> None:
+        """A direction that converges at rate λ has gain / (1 − λ²) left, which is below gain / (1 − λ)."""
+        tol, accelerate = self.rule.tol, self.rule.accelerate
+        near = gain * climb.slowest <= tol and (climb.pace <= 10 * tol or not accelerate)
+        if tol == 0 or not (near or gain <= climb.rounding):
+            return
+        # A probability that has all but vanished, and is now growing, gains nothing for a long time and then a lot.
+        revival = self.plan.revived(climb.theta[None], climb.update.proposal[climb.place, None])
+        if revival is None:
+            self._converge(climb)
+        elif accelerate:
+            climb.revival, climb.plain_steps = revival[0], 0
+
+    def _converge(self, climb: Climb) -> None:
+        climb.converged = True
+        climb.status = f"converged in {len(climb.lines) - 1} steps, to within {self.rule.tol:g} nats"
+
+    def _limit(self, climb: Climb) -> str:
+        reached = len(climb.lines) > self.rule.max_steps
+        return f"stopped at max_steps={self.rule.max_steps}, before convergence" if reached else ""

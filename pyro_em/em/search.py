@@ -13,38 +13,37 @@ from ..planning.cost import seconds_a_pass
 from ..program import record
 from ..progress import Progress
 from .labels import relabelled
-from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Line, Rule, advance, begin
+from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
 from .starts import data_starts
 
 MOST_STARTS, FEWEST_STARTS = 40, 8
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
 _SUBSET = 8192  # rows on which the starts for big data are raced
+_LEAST_STEPS = 4  # before a start can be parked
 _MARGIN = 1e-3  # nats; a start that cannot hope to lead by this much is parked
 
 
 class Race:
     """Climbs, of which only the leader and those that may yet pass it advance. The first is the model's own start."""
 
-    def __init__(self, plan: Plan, theta: Tensor, rule: Rule, no_structure: bool, horizon: float) -> None:
-        self.plan, self.rule, self.horizon = plan, rule, horizon
-        self.climbs = begin(plan, theta, rule)
-        self.baseline = self.climbs.pop().objective + 10 * _MARGIN if no_structure else -math.inf
-        self.collapsed = dict.fromkeys(self.climbs, 0)
-        if not any(math.isfinite(climb.objective) for climb in self.climbs):
+    def __init__(self, plan: Plan, theta: Tensor, rule: Rule, horizon: float, in_order: bool) -> None:
+        self.plan, self.rule, self.horizon, self.in_order = plan, rule, horizon, in_order
+        self._batch = Climbs(plan, theta, rule)
+        self.climbs = [climb for climb in self._batch.all if math.isfinite(climb.objective)]
+        self.own = self._batch.all[0]
+        self._structureless: dict[Climb, bool] = {}
+        if not self.climbs:
             diagnosis.raise_for_start(plan, theta[:1])
 
-    def _rank(self, climb: Climb, hope: float = 0.0) -> tuple[bool, float, float]:
-        """A collapsed run ranks below any sound one, unless that one found no structure, as at a saddle."""
-        objective = climb.objective + hope
-        if not math.isfinite(climb.objective):
-            return False, -math.inf, -math.inf
-        return not objective <= self.baseline, -self.collapsed[climb], objective
+    def _rank(self, climb: Climb, hope: float = 0.0) -> tuple[bool, int, float]:
+        """A collapsed run ranks below any sound one, unless that one is stuck where all components are alike."""
+        return not self._structureless.get(climb), -climb.collapsed, climb.objective + hope
 
     @property
     def leader(self) -> Climb:
         """The best so far. The model's own start wins a tie, which keeps its labels."""
-        own, best = self.climbs[0], max(self.climbs, key=self._rank)
-        tied = self._rank(own, 3 * self.rule.tol + own.rounding) >= self._rank(best)
+        own, best = self.own, max(self.climbs, key=self._rank)
+        tied = own in self.climbs and self._rank(own, 3 * self.rule.tol + own.rounding) >= self._rank(best)
         return own if tied and (own.converged or not best.converged) else best
 
     def run(self, progress: Progress) -> None:
@@ -52,23 +51,19 @@ class Race:
         while True:
             leader = self.leader
             bar = self._rank(leader)
-            active = [
-                climb
-                for climb in self.climbs
-                if not climb.status
-                if climb is leader
-                or self._rank(climb, self._hope(climb) - _MARGIN * (climb is not self.climbs[0])) >= bar
-            ]
-            if not active:
+            running = [climb for climb in self.climbs if not climb.status]
+            if active := [climb for climb in running if climb is leader or self._rank(climb, self._hope(climb)) >= bar]:
+                self._batch.advance(active)
+                progress.show(len(leader.lines) - 1, leader.objective)
+            elif leader not in self._structureless and any(other.collapsed > leader.collapsed for other in self.climbs):
+                self._structureless[leader] = diagnosis.is_structureless(self.plan, leader.theta[None])
+            else:
                 return
-            advance(self.plan, active, self.rule)
-            if len(self.climbs) > 1:
-                counts = diagnosis.count_collapsed(self.plan, torch.stack([climb.theta for climb in active]))
-                self.collapsed |= zip(active, counts, strict=True)
-            progress.show(len(leader.lines) - 1, leader.objective)
 
     def _hope(self, climb: Climb) -> float:
-        return self.horizon * climb.pace * (1 if self.rule.accelerate else 10) if len(climb.lines) > 3 else math.inf
+        if len(climb.lines) <= _LEAST_STEPS:
+            return math.inf
+        return self.horizon * climb.pace * (1 if self.rule.accelerate else 10) - _MARGIN * (climb is not self.own)
 
 
 def search(plan: Plan, options: Options) -> Outcome:
@@ -92,13 +87,13 @@ def search(plan: Plan, options: Options) -> Outcome:
 
 def _entrants(plan: Plan, initial: Tensor, rule: Rule, options: Options) -> Race:
     cost = seconds_a_pass(plan)
-    horizon = 30.0 if cost < _PASS_BUDGET else 5.0
+    horizon = 15.0 if cost < _PASS_BUDGET else 3.0  # a start may hope for this many times its recent gain
     if options.starts == 1 or not initial.numel() or not any(site.num_states > 1 for site in plan.program.summed):
-        return Race(plan, initial, rule, False, horizon)
+        return Race(plan, initial, rule, horizon, in_order=True)
     if (found := _best_of_a_subset(plan, rule, options)) is not None:
-        return Race(plan, torch.cat([initial, found]), rule, False, horizon)
+        return Race(plan, torch.cat([initial, found]), rule, horizon, in_order=True)
     count = options.starts or min(max(int(_PASS_BUDGET / cost), FEWEST_STARTS if cost < 0.05 else 3), MOST_STARTS)
-    return Race(plan, torch.cat([initial, data_starts(plan, initial, count - 1)]), rule, True, horizon)
+    return Race(plan, torch.cat([initial, data_starts(plan, initial, count - 1)]), rule, horizon, in_order=False)
 
 
 def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None:
@@ -119,11 +114,11 @@ def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None
 
 def _in_order(race: Race, initial: Tensor) -> Climb:
     winner = race.leader
-    if winner is race.climbs[0] or race.baseline == -math.inf:  # a subset's winner is in order already
+    if winner is race.own or race.in_order:
         return winner
     other = relabelled(race.plan, winner, initial, replace(race.rule, max_steps=DEFAULT_MAX_STEPS, accelerate=True))
     if other is not None:
-        winner.update, winner.lane = other.update, other.lane
+        winner.update, winner.place = other.update, other.place
         winner.lines[-1] = Line(*other.lines[-1][:2], *winner.lines[-1][2:])
     return winner
 

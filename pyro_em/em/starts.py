@@ -14,12 +14,12 @@ _MOST_FEATURES = 2048
 
 
 def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
-    """`count` values of θ, and then one more in which every state has the same rows, as a mark of no structure."""
+    """`count` values of θ."""
     potentials = {}
     for part in plan.parts:
         for latent in part.latents:
             shape = (int(latent.num_states), *(plate.size for plate in latent.plates))
-            potentials[latent] = potential = torch.zeros(count + 1, *shape, dtype=torch.float64)
+            potentials[latent] = potential = torch.zeros(count, *shape, dtype=torch.float64)
             features = _features(plan.program, latent, part)
             clustered = 0 if features is None else (count + 1) // 2
             if features is not None:
@@ -29,7 +29,7 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
                 potential[:clustered].view(clustered, shape[0], -1).scatter_(
                     1, nearest[:, None], math.log(200 * shape[0])
                 )
-            potential[clustered:count].normal_(0, 3)
+            potential[clustered:].normal_(0, 3)
     return from_responsibilities(plan, initial, potentials, thorough=False)
 
 
@@ -37,7 +37,7 @@ def from_responsibilities(plan: Plan, initial: Tensor, potentials: dict[Site, Te
     """The M-step on latents with these log-weights. Known labels hold, and what `initial` rules out stays ruled out."""
     theta = initial.expand(max(map(len, potentials.values())), -1).contiguous()
     forms = {cells: form.support() for cells, form in plan.forms(theta).items()}
-    return plan.maximise(theta, plan.expect_under(forms, potentials).statistics, thorough)[0]
+    return plan.maximise(theta, plan.expect_under(forms, potentials)[1], thorough)[0]
 
 
 def _features(program: Program, latent: Site, part: Part) -> Tensor | None:

@@ -12,6 +12,7 @@ from .forms import Form, safe_log
 from .maps import Chain
 
 Tables = Mapping[str, Tensor]  # by argument: (starts, *cells, *event)
+AT_FLOOR = 0.999  # of `Family.sharpness`
 EMPTY = 1e-30  # a cell with less weight than this keeps its values
 
 
@@ -35,6 +36,9 @@ class Domain:
     chart: Callable[[Tensor], Tensor] = _same
     unchart: Callable[[Tensor], Tensor] = _same
     low: float = -math.inf
+    interior: tuple[float, float] | None = (
+        None  # of a log-probability or logit: beyond it, the probability has vanished
+    )
 
 
 REAL = Domain()
@@ -42,8 +46,10 @@ VECTOR = Domain(1)
 POSITIVE = Domain(0, torch.log, torch.exp, 0.0)
 # Square roots even out the information, and let an estimate reach 0 without dominating the length of a step.
 RATE = Domain(0, torch.sqrt, torch.square, 0.0)
-LOGIT = Domain(0, lambda x: (x / 2).exp().atan(), lambda u: safe_log(u.tan().square()))
-LOG_WEIGHTS = Domain(1, lambda x: x.softmax(-1).sqrt(), lambda u: safe_log(u.square()).log_softmax(-1))
+LOGIT = Domain(0, lambda x: (x / 2).exp().atan(), lambda u: safe_log(u.tan().square()), interior=(-11, 11))
+LOG_WEIGHTS = Domain(
+    1, lambda x: x.softmax(-1).sqrt(), lambda u: safe_log(u.square()).log_softmax(-1), interior=(-11, math.inf)
+)
 CHOLESKY = Domain(2, _same, lambda u: u * u.diagonal(0, -2, -1).sign()[..., None, :])
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..families import REGRESSION, Layout, Tables
+from ..families import REGRESSION, Form, Layout, Tables
 from ..posteriors import Cells
 from ..program import broadcast_shape
 from .drafts import Draft
@@ -97,13 +97,14 @@ class ClosedBlock:
         """The tables, from their flat pieces of the fit's state."""
         return {name: part.view(-1, *link.shape) for (name, link), part in zip(self.links.items(), parts, strict=True)}
 
-    def collapsed(self, tables: Tables) -> Tensor | None:
-        """Which cells are at the floor, of shape (starts, cells)."""
-        if not self.family.has_floor:
+    def sharpness(self, tables: Tables, form: Form) -> Tensor | None:
+        """For each cell whose spread is fitted, a number that is 1 at the floor: shape (starts, cells)."""
+        scale = list(self.links.values())[-1]
+        if not self.family.has_floor or not scale.runs:
             return None
-        sharpness = self.family.sharpness(tables, self.family.form(tables), self.cells.floor)
+        sharpness = self.family.sharpness(tables, form, self.cells.floor)
         assert sharpness is not None
-        return (sharpness > 0.999) & ~list(self.links.values())[-1].held.view(self.cells.size, -1).all(1)
+        return sharpness if scale.tie.held is None else sharpness * ~scale.held.view(self.cells.size, -1).all(1)
 
 
 def _cell_ids(draft: Draft) -> tuple[tuple[int, ...], dict[str, Tensor]]:

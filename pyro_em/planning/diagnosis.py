@@ -4,23 +4,17 @@ import torch
 from torch import Tensor
 
 from ..errors import DataError
+from ..families.base import AT_FLOOR
 from ..families.forms import is_impossible
 from ..posteriors import Term
 from ..posteriors.schedule import Layout
+from .numeric import NEAR_FLOOR
 from .plan import Plan
-
-# A numerical fit nears its floor without reaching it.
-_NEAR_FLOOR = 0.1
 
 
 def count_collapsed(plan: Plan, theta: Tensor) -> list[int]:
     """For each start, the number of cells at their floor."""
-    tables, free = plan.split(theta)
-    flags = [block.collapsed(some) for block, some in zip(plan.blocks, tables, strict=True)]
-    count = sum((flag.sum(1) for flag in flags if flag is not None), torch.zeros(len(theta), dtype=torch.long))
-    if plan.numeric.sources:
-        count = count + (plan.numeric.forms(plan.numeric.packing.unpack(free), len(theta))[1] > _NEAR_FLOOR).sum(0)
-    return count.tolist()
+    return (plan.forms_and_sharpness(theta)[1] > AT_FLOOR).sum(1).tolist()
 
 
 def describe_collapsed(plan: Plan, theta: Tensor) -> list[str]:
@@ -28,13 +22,22 @@ def describe_collapsed(plan: Plan, theta: Tensor) -> list[str]:
     tables, free = plan.split(theta)
     found = []
     for block, some in zip(plan.blocks, tables, strict=True):
-        flags = block.collapsed(some)
+        sharpness = block.sharpness(some, block.family.form(some))
+        flags = None if sharpness is None else sharpness > AT_FLOOR
         for draft in block.drafts if flags is not None and flags.any() else ():
             if (own := flags[0][draft.term.cell]).any():  # type: ignore[index]
                 found.append(_components(draft.term, own))
     sharpness = plan.numeric.forms(plan.numeric.packing.unpack(free), 1)[1][1:, 0]
     sources = zip(plan.numeric.sources, sharpness, strict=True)
-    return found + [f"site {source.terms[-1].name!r}" for source, sharp in sources if sharp > _NEAR_FLOOR]
+    return found + [f"site {source.terms[-1].name!r}" for source, sharp in sources if sharp > NEAR_FLOOR]
+
+
+def is_structureless(plan: Plan, theta: Tensor) -> bool:
+    """Whether every row has much the same posterior, as it has at the saddle where all components are alike."""
+    by_states: dict[int, list[Tensor]] = {}
+    for logits in plan.posterior_at(theta).log_marginals().values():
+        by_states.setdefault(logits.shape[-1], []).append(logits.exp().reshape(-1, logits.shape[-1]))
+    return all(len(shares := torch.cat(some)) > 1 and shares.std(0).max() < 0.03 for some in by_states.values())
 
 
 def _components(term: Term, flags: Tensor) -> str:

@@ -16,6 +16,7 @@ from ..program import Parameter
 from ..program.sites import base_constraint
 from .entries import Entries, Pool, Source, Unsuitable
 
+_MATRICES = {True: constraints.lower_cholesky, False: constraints.positive_definite}
 _HUGE = 700.0  # written in place of an infinite logarithm
 
 
@@ -102,6 +103,8 @@ class Link:
 
     def _reach(self, source: Source) -> tuple[float, float]:
         constraint = base_constraint(self._parameter(source).constraint)
+        if constraint in _MATRICES.values() and self._parameter(source).value.shape[-1] == 1:
+            constraint = constraints.positive
         ends = [
             torch.as_tensor(getattr(constraint, name, end)).unique()
             for name, end in (("lower_bound", -math.inf), ("upper_bound", math.inf))
@@ -153,7 +156,7 @@ class Link:
         self._refuse_at("is in rows of probabilities that overlap", (low != high)[self.bare])
 
     def _require_whole_matrices(self) -> None:
-        wanted = constraints.lower_cholesky if self.matrix == "scale_tril" else constraints.positive_definite
+        wanted = _MATRICES[self.matrix == "scale_tril"]
         for source, _, _ in self.runs:
             parameter = self._parameter(source)
             if (

@@ -1,6 +1,6 @@
 """Maximise one smooth function for each start, never taking a step that loses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -44,14 +44,17 @@ class Newton:
 
     def __init__(self, logarithmic: Tensor) -> None:
         self.logarithmic = logarithmic  # the coordinates that have no units, where a long step is always rash
-        self.inverse: Tensor | None = None
+        self._inverses: dict[int, Tensor] = {}  # by lane
         self.lengths: Tensor | None = None  # of each coordinate: about the change that costs a nat
 
-    def maximise(self, objective: Objective, free: Tensor, thorough: bool) -> tuple[Tensor, Tensor]:
+    def maximise(
+        self, objective: Objective, free: Tensor, thorough: bool, lanes: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
         """The new point and the gain. Unless `thorough`, one step that goes as predicted is enough."""
         if free.shape[1] > MOST_FOR_NEWTON:
             return _quasi_newton(objective, free, 200 if thorough else 20)
-        stale = thorough or self.inverse is None or len(self.inverse) != len(free)
+        stale = thorough or not lanes or not self._inverses.keys() >= set(lanes)
+        inverse = None if stale else torch.stack([self._inverses[lane] for lane in lanes])
         gained = torch.zeros(len(free), dtype=free.dtype)
         active = torch.ones(len(free), dtype=torch.bool)
         for _ in range(_MOST_ITERATIONS if thorough else 4):
@@ -59,10 +62,11 @@ class Newton:
             if curvature is not None:
                 # The second term stills a coordinate whose gradient and curvature are both mere rounding.
                 damping = gradient.abs() / _LONGEST_LOG_STEP + 1e-12 * (value.abs()[:, None].nan_to_num(0, 0) + 1)
-                self.inverse = _inverse(curvature, damping * self.logarithmic)
+                inverse = _inverse(curvature, damping * self.logarithmic)
+                self._inverses |= zip(lanes, inverse, strict=False)
                 self.lengths = curvature.diagonal(0, -2, -1).abs().median(0).values.rsqrt()
-            assert self.inverse is not None
-            step = (self.inverse @ gradient[..., None])[..., 0] * active[:, None]
+            assert inverse is not None
+            step = (inverse @ gradient[..., None])[..., 0] * active[:, None]
             slope, rounding = (step * gradient).sum(1), 2e-15 * (value.abs() + 1)
             free, gain = _backtrack(objective, free, step, value, slope, rounding)
             gained += gain

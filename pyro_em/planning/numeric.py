@@ -15,6 +15,8 @@ from .newton import Newton
 from .packing import Packing
 from .sources import Params, Source
 
+NEAR_FLOOR = 0.1  # of a source's sharpness
+
 
 class NumericBlock:
     """Sources of forms, the parameters that they need, and the priors on those."""
@@ -54,7 +56,9 @@ class NumericBlock:
             total = total + form.expected(statistics[cells])  # type: ignore[arg-type]
         return total if self.log_prior is None else total + self.log_prior(params), sharpness.amax(0)
 
-    def maximise(self, free: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool) -> tuple[Tensor, Tensor]:
+    def maximise(
+        self, free: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool, lanes: Sequence[int]
+    ) -> tuple[Tensor, Tensor]:
         """The M-step, and its gain. No step may cross the floor, or go deeper if it starts below."""
         limit: list[Tensor] = []
 
@@ -64,4 +68,4 @@ class NumericBlock:
                 limit.append(sharpness.clamp(min=1))
             return value.masked_fill(sharpness > limit[0], -math.inf)
 
-        return self.newton.maximise(objective, free, thorough)
+        return self.newton.maximise(objective, free, thorough, lanes)

@@ -1,5 +1,6 @@
 """A model, compiled: the E-step and the M-step as functions of a flat state θ of shape (starts, size)."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ from ..families import Form, Statistics, Tables
 from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
 from ..program import Plate, Program, Site
 from .closed import ClosedBlock
-from .numeric import NumericBlock
+from .numeric import NEAR_FLOOR, NumericBlock
 from .sources import Params
 
 
@@ -34,6 +35,7 @@ class Expectation(NamedTuple):
     log_likelihood: Tensor
     statistics: dict[Cells, Statistics]
     rounding: float
+    sharpness: Tensor  # (starts, anything that can collapse): 1 at the floor
 
 
 @dataclass(eq=False)
@@ -95,24 +97,34 @@ class Plan:
 
     def forms(self, theta: Tensor) -> dict[Cells, Form]:
         """The natural parameters of every set of cells."""
+        return self.forms_and_sharpness(theta)[0]
+
+    def forms_and_sharpness(self, theta: Tensor) -> tuple[dict[Cells, Form], Tensor]:
+        """Those, and how near each thing that can collapse is to its floor, where it is 1."""
         tables, free = self.split(theta)
         forms = self._closed_forms(tables)
+        found = [block.sharpness(some, forms[block.cells]) for block, some in zip(self.blocks, tables, strict=True)]
         if self.numeric.sources:
-            forms |= self.numeric.forms(self.numeric.packing.unpack(free), len(theta))[0]
-        return forms
+            more, sharpness = self.numeric.forms(self.numeric.packing.unpack(free), len(theta))
+            # A numerical fit nears its floor without reaching it.
+            forms, found = forms | more, [*found, torch.where(sharpness > NEAR_FLOOR, sharpness.clamp(min=1), 0).T]
+        return forms, torch.cat([theta[:, :0], *(part for part in found if part is not None)], 1)
 
     def _log_prior(self, params: Params) -> Tensor | float:
         return sum(prior(params) for prior in (self.closed_priors, self.numeric.log_prior) if prior is not None)
 
     def expect(self, theta: Tensor) -> Expectation:
         """The E-step."""
-        found = self.expect_under(self.forms(theta), {})
-        log_likelihood = found.log_likelihood.expand(len(theta))
+        forms, sharpness = self.forms_and_sharpness(theta)
+        log_likelihood, statistics, rounding = self.expect_under(forms, {})
+        log_likelihood = log_likelihood.expand(len(theta))
         objective = log_likelihood + self._log_prior(self.decode(theta)) if self.program.priors else log_likelihood
-        return Expectation(objective, log_likelihood, found.statistics, found.rounding)
+        return Expectation(objective, log_likelihood, statistics, rounding, sharpness)
 
-    def expect_under(self, forms: Forms, potentials: Mapping[Site, Tensor]) -> Expectation:
-        """The E-step under any forms, with log-weights of shape (starts, states, *plates) added for some latents."""
+    def expect_under(
+        self, forms: Forms, potentials: Mapping[Site, Tensor]
+    ) -> tuple[Tensor, dict[Cells, Statistics], float]:
+        """The log-likelihood, statistics and rounding, with log-weights (starts, states, *plates) for some latents."""
         sums = [
             part.engine.expect(
                 forms, [Factor((site,), site.plates, potentials[site]) for site in part.latents if site in potentials]
@@ -121,16 +133,16 @@ class Plan:
         ]
         total = sum((each.log_likelihood for each in sums[1:]), sums[0].log_likelihood)
         statistics = gather([piece for each in sums for piece in each.parts])
-        return Expectation(total, total, statistics, sum(each.rounding for each in sums))
+        return total, statistics, sum(each.rounding for each in sums)
 
     def maximise(
-        self, theta: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool
+        self, theta: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool, lanes: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor | float]:
-        """The M-step: the new θ, and the numeric block's gain in the bound."""
+        """The M-step: the new θ, and the numeric block's gain in the bound. `lanes` names the starts from call to call."""
         tables, free = self.split(theta)
         blocks = zip(self.blocks, tables, strict=True)
         estimates = [block.family.estimate(statistics[block.cells], some, block.layout) for block, some in blocks]
-        free, gain = self.numeric.maximise(free, statistics, thorough) if free.shape[1] else (free, 0.0)
+        free, gain = self.numeric.maximise(free, statistics, thorough, lanes) if free.shape[1] else (free, 0.0)
         return self._join(estimates, free), gain
 
     def closed_expected(self, theta: Tensor, statistics: Mapping[Cells, Statistics]) -> Tensor:
@@ -157,7 +169,22 @@ class Plan:
         for block, some in zip(self.blocks, tables, strict=True):
             for name, link in block.links.items():
                 some[name] = (link.domain.unchart if back else link.domain.chart)(some[name])
+                if back and link.tie.bounds is not None:
+                    some[name] = some[name].clamp(*link.tie.bounds)
         return self._join(tables, free)
+
+    @cached_property
+    def _interior(self) -> tuple[Tensor, Tensor]:
+        everything = -math.inf, math.inf
+        ranges = [link.domain.interior or everything for block in self.blocks for link in block.links.values()]
+        ends = torch.tensor([*ranges, everything], dtype=torch.float64).repeat_interleave(torch.tensor(self._sizes), 0)
+        return ends[:, 0], ends[:, 1]
+
+    def revived(self, theta: Tensor, after: Tensor) -> Tensor | None:
+        """`after`, with each vanished probability that grew since `theta` made merely small; None if none did."""
+        low, high = self._interior
+        growing = ((after < low) & (after > theta + 1e-3)) | ((after > high) & (after < theta - 1e-3))
+        return torch.where(growing, after.clamp(low, high), after) if growing.any() else None
 
     @cached_property
     def _closed_metric(self) -> Tensor:

@@ -130,6 +130,7 @@ class Reruns:
         self, program: Program, outers: Mapping[Site, Tensor | float], plates: Mapping[Site, Plate | None]
     ) -> None:
         self.program, self.sites, self.outers = program, list(outers), outers
+        self.units = {site: unit for unit in program.units for site in unit.sites}
         self.depths = {latent: len(self._scope(latent, plated=False)) - 1 for latent in program.summed}
         self.sizes = [1] * (max(self.depths.values(), default=-1) + 1)
         for latent, depth in self.depths.items():
@@ -137,7 +138,7 @@ class Reruns:
         if math.prod(self.sizes) > MOST_RUNS:
             raise IntractableError(
                 f"the model cannot be replayed, and running it for each state of {program.summed[-1].name!r} and the "
-                f"latents before it takes {float(math.prod(map(float, self.sizes))):.3g} runs a step; the limit is {MOST_RUNS}. "
+                f"latents before it takes {math.prod(map(float, self.sizes)):.3g} runs a step, not up to {MOST_RUNS}. "
                 'Use `torch.where` and tensor indexing in place of Python branches and lists, or inference="vae".'
             )
         self.terms = []
@@ -154,7 +155,7 @@ class Reruns:
             latent
             for latent in earlier
             if latent.role is Role.SUMMED and site.loops[: len(latent.loops)] == latent.loops
-            if not plated or set(latent.plates) <= set(site.plates)
+            if not plated or (set(latent.plates) <= set(site.plates) and self.units[latent] is self.units[site])
         )
 
     def _run(self, params: Params, states: tuple[int, ...]) -> tuple[list[Tensor], Tensor]:

@@ -139,7 +139,12 @@ class Program:
         priors = set(self.priors)
         sites = [site for site in self.sites if site not in priors]
         latents = {site.name for site in sites if site.role is not Role.OBSERVED}
-        groups = connected({site: [*(self.inputs(site) & latents), *site.loops[:1]] for site in sites})
+        links: dict[Site, list] = {}
+        escaped: list[str] = []  # any later site may depend on these; a turn of a loop is one row anyway
+        for site in sites:
+            escaped += [site.name] * (site.name in latents and site.name in self.tape.escaped and not site.loops)
+            links[site] = [*(self.inputs(site) & latents), *escaped, *site.loops[:1]]
+        groups = connected(links)
         merged: dict[Any, list[Site]] = {}
         for group in groups:
             common = set.intersection(*(set(site.plates) for site in group))

@@ -63,7 +63,11 @@ class Run(Messenger):
         self.subsample_sizes: dict[str, tuple[int, int]] = {}  # plate name to its size and the size of its subsample
         self._handed: dict[str, Tensor] = {}
 
+        empty: list[str] = []
+
         def indices(name: str, size: int, subsample_size: int | None) -> Tensor:
+            if size == 0:
+                empty.append(name)
             if subsample_size is not None and subsample_size < size:
                 self.subsample_sizes[name] = size, subsample_size
             return call.subsamples[name] if name in call.subsamples else _all_indices(size)
@@ -81,7 +85,15 @@ class Run(Messenger):
         except ValueError as error:
             if site := re.match(r"Shape mismatch inside plate.* at site (.*) dim", str(error)):
                 raise DataError(site[1], f"{error}. Check the data's shape, and `.to_event()` on vectors.") from None
-            raise
+            if not empty or isinstance(error, DataError):
+                raise
+        except (RuntimeError, IndexError):
+            if not empty:
+                raise
+        if empty:
+            raise ValueError(
+                f"plate {empty[0]!r} has no rows, so its sites have nothing to fit. Pass at least one row."
+            )
 
     def _input(self, name: str, value: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
         if isinstance(self.mode, Tape) and name not in self.reading.fixed:

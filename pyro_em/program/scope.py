@@ -75,7 +75,8 @@ def plates_indexed_by(choose: Callable[[str, int, int | None], Tensor]) -> Itera
             return -1, -1, None
         size = int(size)
         if size == 0:
-            raise ValueError(f"plate {name!r} has no rows, so its sites have nothing to fit. Pass at least one row.")
+            choose(name, 0, None)
+            return 1, 1, torch.zeros(1, dtype=torch.long)  # so that the run goes on, to a site that can be named
         indices = choose(name, size, subsample_size) if given is None else given
         return size, len(indices), indices
 

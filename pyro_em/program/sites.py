@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
@@ -103,10 +104,11 @@ class Site:
 
     def log_prob(self) -> Tensor:
         """The distribution's own log-density of each entry, before mask and scale."""
-        if self.component is None:
-            return self.distribution.log_prob(self.value)
-        padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
-        return self.pick(self.distribution.log_prob(padded), 0)
+        with pyro.validation_enabled(False):  # the data has been checked, and a check would take values into Python
+            if self.component is None:
+                return self.distribution.log_prob(self.value)
+            padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
+            return self.pick(self.distribution.log_prob(padded), 0)
 
     def weighted_log_prob(self) -> Tensor:
         """With missing entries, mask and scale applied. A summed latent's prior sums to 1, so it takes no mask."""
