@@ -48,7 +48,8 @@ class Parameter:
         transform = transform_to(self.constraint)
         free = transform.inv(value).nan_to_num(0.0, 5.0, -5.0)
         noise = 0.05 + 0.1 * torch.rand(free.shape, generator=generator, dtype=free.dtype)
-        if self.constraint.event_dim == 2:  # off the diagonal, a step must be small beside the diagonal
+        # Off the diagonal, a step must be small beside the diagonal. A correlation's coordinates are a plain vector.
+        if self.constraint.event_dim == 2 and free.shape == value.shape:
             least = free.diagonal(0, -2, -1).amin(-1)[..., None, None].exp().clamp(max=1)
             return transform(free + noise * least / free.shape[-1])
         if base_constraint(self.constraint) is constraints.real:
