@@ -194,6 +194,8 @@ class Fit:
     @property
     def model(self) -> Callable[..., Any]:
         """The model with the fitted values bound in, for any Pyro tool."""
+        if (approximation := self._estimate.outcome.approximation) is not None:
+            return approximation.model
         return Bound(self._estimate.program.call.model, self._estimate.params)
 
     @cached_property

@@ -50,8 +50,9 @@ def test_a_new_process_gives_the_same_answers(tmp_path):
     for name, fitted in fits.items():
         fitted.save(tmp_path / name)
     script = f"""
-import torch, pyro_em
+import sys, torch, pyro_em
 from pyro_em.models import heights
+assert not {{"arviz", "xarray", "pandas", "matplotlib", "pyro_em.variational"}} & sys.modules.keys()
 fits = [pyro_em.load(name, heights.model) for name in ("em", "vae")]
 torch.save([(f.params, f.score({NEW}), dict(sex=f.posterior({NEW})["sex"].probs)) for f in fits], "answers")
 """

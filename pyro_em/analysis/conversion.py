@@ -102,7 +102,11 @@ class _Conversion:
         program = self.program
         names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
         names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
-        return Naming(program, names, self.estimate.labels, self.request.coords, self.request.dims)
+        labels = self.estimate.labels
+        if self.expanded:  # the rows' labels would repeat, so they go into `source_row`
+            rows = self.estimate.program.rows
+            labels = {name: tuple(() if len(axis) == rows else axis for axis in axes) for name, axes in labels.items()}
+        return Naming(program, names, labels, self.request.coords, self.request.dims)
 
     def _fits(self, what: str, entries: int) -> bool:
         if (total := entries * self.count) > self.request.max_entries:

@@ -52,8 +52,9 @@ def laplace_draws(uncertainty: Uncertainty, count: int, kind: str, clusters: Any
 
 
 def effective_size(log_weights: Tensor) -> float:
-    """(Σ w)² / Σ w²."""
-    return float(1 / log_weights.softmax(0).square().sum())
+    """(Σ w)² / Σ w², with the largest weight cut to the next: one draw far out in a tail must not decide."""
+    second = log_weights.sort().values[-2:][0]
+    return float(1 / log_weights.clamp(max=second).softmax(0).square().sum())
 
 
 def _valid_draws(information: Information, root: Tensor, count: int) -> tuple[dict[str, Tensor], Tensor, Tensor]:

@@ -16,6 +16,8 @@ from .observations import data_sites
 from .refitting import observing, simulated
 from .weighting import repeated_rows, written_out
 
+_TOL = 1e-3  # nats; a replicate with a class too many crawls on for digits that no p-value needs
+
 
 @dataclass(frozen=True)
 class RatioTest:
@@ -46,7 +48,7 @@ def ratio_test(
             bar.show(len(found))
     replicates = torch.tensor(found, dtype=torch.float64)
     # Two fits of one maximum differ by their tolerance, which must not break a tie.
-    return RatioTest(statistic, (1 + int((replicates >= statistic - 1e-4).sum())) / (1 + count), replicates)
+    return RatioTest(statistic, (1 + int((replicates >= statistic - 4 * _TOL).sum())) / (1 + count), replicates)
 
 
 def _unweighted(estimate: Estimate) -> Program:
@@ -73,4 +75,5 @@ def _twins(small: Program, large: Program) -> dict[str, str]:
 
 def _maximum(estimate: Estimate, program: Program) -> float:
     plan = make_plan(program)
-    return float(plan.pointwise(search(plan, replace(estimate.options, weights=None, progress=False)).params).sum())
+    options = replace(estimate.options, weights=None, progress=False, tol=max(estimate.options.tol or 0, _TOL))
+    return float(plan.pointwise(search(plan, options).params).sum())

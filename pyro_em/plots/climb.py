@@ -27,12 +27,10 @@ def history(fit: Fit, *, skip: int = 0, ax: Axes | None = None) -> Axes:
         curves["objective"] = "objective, with the log prior"
     for colour, (column, label) in enumerate(curves.items()):
         if len(known := lines[column].dropna()):
-            style = {
-                "marker": "o" * (len(known) <= 60),
-                "markersize": 3,
-                "linestyle": "--" if column == "elbo" else "-",
-            }
-            ax.plot(known.index, known, color=f"C{colour}", label=label, **style)
+            # A line would bridge the accelerated jumps, which have no bound.
+            line = "-" if column != "elbo" else "--" * (len(known) >= len(lines) - 1)
+            marker = "o" * (len(known) <= 60 or not line)
+            ax.plot(known.index, known, marker + line, color=f"C{colour}", markersize=3, label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.ticklabel_format(axis="y", useOffset=False)
     ax.set(xlabel="step", ylabel="nats")

@@ -13,7 +13,19 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro_em.models import gaussian_mixture
 from pyro_em.models.vae import VAE
-from subjects import DAYS, DEATHS, chain, faithful, fit, normals, normals_log_density, one_normal, poissons, two_groups
+from subjects import (
+    DAYS,
+    DEATHS,
+    chain,
+    faithful,
+    fit,
+    galton,
+    normals,
+    normals_log_density,
+    one_normal,
+    poissons,
+    two_groups,
+)
 from torch.distributions import constraints
 
 from pyro_em import FitWarning, IntractableError
@@ -112,7 +124,8 @@ def test_faithful_has_two_components_by_loo_and_by_bic():
     assert loo(data["two"])[1] == pytest.approx(11, abs=2)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")  # ArviZ's, of matplotlib
+# ArviZ itself makes deprecated calls to matplotlib and xarray.
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::PendingDeprecationWarning", "ignore::FutureWarning")
 def test_arviz_summarises_plots_and_stores(tmp_path):
     plt.switch_backend("agg")
     fitted = fit(normals, two_groups())
@@ -139,6 +152,12 @@ def test_frequencies_are_written_out():
     assert_array_equal(weighted.observed_data["source_row"], np.arange(10).repeat(DAYS))
     assert weighted.posterior_predictive["deaths"].dtype == np.int64
     assert float(weighted.posterior_predictive["deaths"][0, 0, :162].std()) > 1
+
+
+def test_repeated_rows_keep_their_own_labels():
+    data = fit(one_normal, pd.Series([1.0, 2.0, 4.0], list("abc")), weights=[2, 0, 1], fixed="sd").to_arviz(5)
+    assert data.observed_data["source_row"].values.tolist() == ["a", "a", "c"]
+    assert data.observed_data["rows"].values.tolist() == [0, 1, 2]
 
 
 def test_frequencies_on_data_that_the_model_holds():
@@ -179,6 +198,11 @@ def test_a_likelihood_far_from_normal_is_reported():
     fitted = fit(normals, two_groups(60, gap=1.0), (0.0, 0.5, 1.0))
     with pytest.warns(FitWarning, match="bootstrap"):
         assert fitted.to_arviz().attrs["importance_ess"] < 100
+
+
+def test_a_sound_fit_is_not_reported_for_one_stray_draw():
+    fitted = fit(normals, galton().childHeight, (64.0, 69.0), 3.0)
+    assert min(fitted.to_arviz(seed=seed).attrs["importance_ess"] for seed in range(25)) > 100
 
 
 def test_draws_at_which_the_model_is_undefined_are_drawn_again():

@@ -96,6 +96,18 @@ def test_a_covariance_matrix_has_the_textbook_errors():
     assert_allclose(errors["cov"], np.sqrt((cov**2 + np.outer(cov.diagonal(), cov.diagonal())) / 200), 1e-4)
 
 
+def test_a_correlation_has_the_textbook_error():
+    def model(x):
+        tril = pyro.param("tril", torch.eye(2), constraints.corr_cholesky)
+        sd = pyro.param("sd", torch.ones(2), constraints.positive)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.MultivariateNormal(torch.zeros(2), scale_tril=sd[:, None] * tril), obs=x)
+
+    fitted = fit(model, np.random.default_rng(0).normal(size=(400, 2)) @ [[1, 1], [0, 1]])
+    correlation = float(fitted.params["tril"][1, 0])
+    assert_allclose(fitted.standard_errors["tril"][:, 0], [0, (1 - correlation**2) / 20], 1e-3)
+
+
 def test_a_module_on_a_distant_covariate_has_the_errors_of_least_squares():
     line = torch.nn.Linear(1, 1)
 
