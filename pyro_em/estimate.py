@@ -1,7 +1,7 @@
 """A model, its data and the values fitted to them: what every analysis starts from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -43,7 +43,8 @@ class Estimate:
     @contextmanager
     def on(self, args: tuple, model_kwargs: Mapping[str, Any] | None = None) -> Iterator[Program]:
         """The model read on other data, or on the training data if none is given, in a scope that leaves no trace."""
-        with isolated(0):
+        approximation = self.outcome.approximation  # it puts dropout and batch norm in evaluation mode
+        with isolated(0), nullcontext() if approximation is None else approximation.scope():
             if not args and model_kwargs is None:
                 yield self.program
                 return

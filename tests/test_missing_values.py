@@ -25,10 +25,12 @@ def table(name, *shape, constraint=constraints.positive):
 
 
 COMPONENTS = {
-    "normal": lambda z: dist.Normal(table("locs", 2, 3, constraint=constraints.real)[z], table("sds", 2, 3)[z]),
+    "normal": lambda z: dist.Normal(9 + table("locs", 2, 3, constraint=constraints.real)[z], 3 * table("sds", 2, 3)[z]),
     "poisson": lambda z: dist.Poisson(table("rates", 2, 3)[z]),
     "categorical": lambda z: dist.Categorical(table("probs", 2, 3, 18, constraint=constraints.simplex)[z]),
-    "student": lambda z: dist.StudentT(5.0, table("locs", 2, 3, constraint=constraints.real)[z], table("sds", 2, 3)[z]),
+    "student": lambda z: dist.StudentT(
+        5.0, 9 + table("locs", 2, 3, constraint=constraints.real)[z], 3 * table("sds", 2, 3)[z]
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """`ExactEM`: textbook EM in the shape of Pyro's `SVI`."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels import threads
 from ..planning import Expectation, Plan, diagnosis, make_plan
 from ..program import Call, Parameter, Program, Reading, default_dtype, record, store
 from ..program.loading import load_program
@@ -66,7 +68,7 @@ class ExactEM:
         if self._pending is None:
             raise RuntimeError("`m_step` needs the statistics of an `e_step`: call that first")
         (plan, theta, expectation), self._pending = self._pending, None
-        with torch.no_grad(), default_dtype(torch.float64):
+        with torch.no_grad(), default_dtype(torch.float64), threads.borrowed(plan.all_in_kernel):
             theta = plan.maximise(theta, expectation.statistics, thorough=True)[0]
             self._values = {name: value[0] for name, value in plan.decode(theta, self._values).items()}
             for name, parameter in self._parameters.items():
@@ -76,10 +78,11 @@ class ExactEM:
     def _expect(self, args: tuple, kwargs: dict) -> float:
         with self._planned(args, kwargs) as plan:
             expectation = plan.expect(self._theta)
-            if not expectation.objective.isfinite():
+            objective = float(expectation.objective)
+            if not math.isfinite(objective):
                 diagnosis.raise_for_start(plan, self._theta)
             self._pending = plan, self._theta, expectation
-            return -float(expectation.objective)
+            return -objective
 
     def _plan_for_guide(
         self, args: tuple, kwargs: dict, subsamples: Mapping[str, Tensor]
@@ -98,7 +101,11 @@ class ExactEM:
     def _planned(self, args: tuple, kwargs: dict) -> Iterator[Plan]:
         """The plan for this call, with `_theta` at the store's values."""
         own_dtype = torch.get_default_dtype()
-        with torch.no_grad(), default_dtype(torch.float64):
+        with (
+            torch.no_grad(),
+            default_dtype(torch.float64),
+            threads.borrowed(self._last is None or self._last.plan.all_in_kernel),
+        ):
             call = Call(self.model, args, kwargs)
             if self._last is None or not (store.still_stored(self._parameters.values()) and self._last.serves(call)):
                 self._last = self._replan(call, own_dtype)

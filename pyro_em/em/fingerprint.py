@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import threads
 from ..kernels.checksum import checksum
 from ..planning import Plan
 from ..program import Call, Node, Program
 from ..program.program import holdings
+
+_PLAIN = {int, float, bool, str, type(None), torch.Size}
 
 
 class Planned:
@@ -37,15 +40,17 @@ def fingerprint(program: Program) -> list:
     steps: list = []
 
     def plain(item: Any) -> Any:
+        if type(item) in _PLAIN:
+            return item
         if isinstance(item, Node):
             if item not in numbers:
-                steps.append((item.name, item.op, item.shape, plain(item.args), plain(item.kwargs)))
+                steps.append((item.name, item.op, item.shape, plain(item.args), item.kwargs and plain(item.kwargs)))
                 numbers[item] = len(numbers)
             return "node", numbers[item]
         if isinstance(item, Tensor):
             place = item.data_ptr(), item.shape, item.stride(), item.dtype
             if place not in sums:
-                sums[place] = checksum(item.numpy(force=True), torch.get_num_threads())
+                sums[place] = checksum(item.numpy(force=True), threads.available())
             return item.shape, item.dtype, sums[place]
         if isinstance(item, np.ndarray):
             return item.shape, item.dtype, checksum(item, 1)

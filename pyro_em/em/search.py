@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..kernels import threads
 from ..method import Options, Outcome
 from ..planning import Plan, diagnosis, make_plan
 from ..planning.cost import seconds_a_pass
@@ -16,7 +17,7 @@ from .labels import relabelled
 from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
 from .starts import data_starts
 
-MOST_STARTS, FEWEST_STARTS = 40, 8
+MOST_STARTS, FEWEST_STARTS = 32, 8
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
 _SUBSET = 8192  # rows on which the starts for big data are raced
 _LEAST_STEPS = 4  # before a start can be parked
@@ -50,9 +51,7 @@ class Race:
         """Advance until the leader has stopped and no other can pass it."""
         while True:
             leader = self.leader
-            bar = self._rank(leader)
-            running = [climb for climb in self.climbs if not climb.status]
-            if active := [climb for climb in running if climb is leader or self._rank(climb, self._hope(climb)) >= bar]:
+            if active := self._contenders(leader):
                 self._batch.advance(active)
                 progress.show(len(leader.lines) - 1, leader.objective)
             elif leader not in self._structureless and any(other.collapsed > leader.collapsed for other in self.climbs):
@@ -60,10 +59,20 @@ class Race:
             else:
                 return
 
-    def _hope(self, climb: Climb) -> float:
-        if len(climb.lines) <= _LEAST_STEPS:
-            return math.inf
-        return self.horizon * climb.pace * (1 if self.rule.accelerate else 10) - _MARGIN * (climb is not self.own)
+    def _contenders(self, leader: Climb) -> list[Climb]:
+        """The running climbs that would pass the leader if their recent gain went on for a while."""
+        bar = self._rank(leader)
+        agreeing = sum(abs(climb.objective - leader.objective) < 10 * _MARGIN for climb in self.climbs)
+        # Where most starts have met at one maximum, the stragglers are on their way to it too.
+        horizon = 1 if agreeing >= max(len(self.climbs) / 2, 4) else self.horizon * (1 if self.rule.accelerate else 10)
+        return [
+            climb
+            for climb in self.climbs
+            if not climb.status
+            if climb is leader
+            or len(climb.lines) <= _LEAST_STEPS
+            or self._rank(climb, horizon * climb.pace - _MARGIN * (climb is not self.own)) >= bar
+        ]
 
 
 def search(plan: Plan, options: Options) -> Outcome:
@@ -73,7 +82,7 @@ def search(plan: Plan, options: Options) -> Outcome:
         DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps,
         options.accelerate,
     )
-    with torch.no_grad(), Progress("EM", options.progress) as progress:
+    with torch.no_grad(), threads.borrowed(plan.all_in_kernel), Progress("EM", options.progress) as progress:
         initial = plan.encode()
         race = _entrants(plan, initial, rule, options)
         try:

@@ -11,6 +11,7 @@ from ..program import Program, Role, Site
 
 _SAMPLE = 2048  # rows on which centres are chosen
 _MOST_FEATURES = 2048
+_FEW_STATES = 5  # with more, a careless start rarely finds every cluster
 
 
 def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
@@ -21,7 +22,7 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
             shape = (int(latent.num_states), *(plate.size for plate in latent.plates))
             potentials[latent] = potential = torch.zeros(count, *shape, dtype=torch.float64)
             features = _features(plan.program, latent, part)
-            clustered = 0 if features is None else (count + 1) // 2
+            clustered = 0 if features is None else math.ceil(count * (0.5 if shape[0] <= _FEW_STATES else 0.75))
             if features is not None:
                 weights = part.weights if latent.plates == (part.plate,) else None
                 nearest = _partitions(features, weights, shape[0], clustered)
@@ -83,10 +84,11 @@ def _partitions(features: Tensor, weights: Tensor | None, states: int, count: in
     nearest = (norms - 2 * sample[chosen] @ sample.T + norms[chosen, None]).clamp(min=0)[:, 0]
     runs = torch.arange(count)
     for _ in range(1, states):
-        trials = _draw(nearest * mass + 1e-12 * mass, 2 + int(math.log(states)))
+        trials = _draw(nearest * mass + 1e-12 * mass, min(max(states, 2), 24))
         distances = (norms - 2 * sample[trials] @ sample.T + norms[trials, None]).clamp(min=0).minimum(nearest[:, None])
         best = (distances @ mass).argmin(1)
-        best[1::2] = 0  # greedy seeding alone gives the same few partitions again and again
+        if states <= _FEW_STATES:  # greedy seeding alone would give the same few partitions again and again
+            best[1::2] = 0
         chosen, nearest = torch.cat([chosen, trials[runs, best, None]], 1), distances[runs, best]
     centres = sample[chosen]
     for _ in range(4):

@@ -7,7 +7,7 @@ import numpy as np
 from .rows import kernel
 from .threads import in_parts
 
-_SMALL, _WORDS_FOR_A_THREAD = 4096, 2_000_000
+_SMALL, _WORDS_FOR_A_THREAD = 4096, 750_000
 
 
 @kernel

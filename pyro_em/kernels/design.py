@@ -8,7 +8,7 @@ from .rows import IMPOSSIBLE, TILE, e_step
 from .simd import LANES
 from .threads import in_parts
 
-_CACHE_BYTES = 256 * 1024  # of a block's columns and scores
+_CACHE_BYTES = 128 * 1024  # of a block's columns and scores
 _WORK_FOR_A_THREAD = 2_000_000  # multiply-adds; waking a thread costs about as much
 _NONE = np.empty((0, 0))
 
@@ -37,7 +37,7 @@ def aligned(*shape: int, dtype: type = np.float64) -> np.ndarray:
 
 
 class Design:
-    """Rows of dense columns and sparse codes, in tiles. Column 0 is 1; code 0 is for a missing value."""
+    """Rows of dense columns and sparse codes, in tiles. Column 0 is 1."""
 
     def __init__(self, rows: int, columns: int, codes: int, pairs: np.ndarray, weights: np.ndarray | None) -> None:
         tiles = -(-rows // TILE)
@@ -92,10 +92,23 @@ class Design:
             totals = (
                 np.zeros(dense.shape),
                 aligned(*sparse.shape) if len(sparse) else sparse,
-                np.zeros((2, starts, TILE)),
+                aligned(3, starts, TILE),
             )
-            scratch = aligned(block, width + 1, TILE)
-            e_step(*data, starts, states, scores, shares, pointwise, "sums" in wanted, first, last, scratch, *totals)
+            scratch = aligned(block, width + 2 * LANES * (table is not None), TILE)
+            e_step(
+                *data,
+                self.features,
+                starts,
+                states,
+                scores,
+                shares,
+                pointwise,
+                "sums" in wanted,
+                first,
+                last,
+                scratch,
+                *totals,
+            )
             return totals
 
         cost = rows * lines * (2 * self.features + 4 * self.codes.shape[1] + 30)

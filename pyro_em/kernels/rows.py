@@ -12,13 +12,14 @@ from typing import Any
 
 from numba import njit
 
-from .simd import LANES, exp, full, load, log, maximum, store, total
+from .simd import LANES, choose, exp, full, load, log, maximum, minimum, store, total, transpose
 
 TILE = 4 * LANES  # rows side by side: columns are stored as (tiles, columns, TILE)
 IMPOSSIBLE = -1e200  # stands for log 0, since 0 × −inf is NaN
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
-_inner = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False)
+# Kernels allocate nothing, so they do without reference counts, which would cost an atomic operation for each view.
+kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
+_inner = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False, forceinline=True)
 
 
 @_inner
@@ -47,9 +48,9 @@ def _score(tile: Any, pairs: Any, natural: Any, scores: Any) -> None:
 
 @_inner
 def _score_codes(codes: Any, table: Any, scores: Any) -> None:
-    """Add each row's entries of the table, with states across the lanes."""
+    """Add each row's lines of the table. States lie across the lanes there, so the result is turned over."""
     width = table.shape[1]
-    spare = scores.size - 4 * LANES
+    by_row, by_state = width * TILE, (width + LANES) * TILE  # spare room after the scores
     for state in range(0, width, LANES):
         for row in range(0, TILE, 4):
             a = b = c = d = full(0.0, LANES)
@@ -58,19 +59,28 @@ def _score_codes(codes: Any, table: Any, scores: Any) -> None:
                 b = b + load(table, codes[j, row + 1] * width + state, LANES)
                 c = c + load(table, codes[j, row + 2] * width + state, LANES)
                 d = d + load(table, codes[j, row + 3] * width + state, LANES)
-            store(scores, spare, a)
-            store(scores, spare + LANES, b)
-            store(scores, spare + 2 * LANES, c)
-            store(scores, spare + 3 * LANES, d)
-            for lane in range(LANES):
-                for step in range(4):
-                    scores[state + lane, row + step] += scores[-1, step * LANES + lane]
+            store(scores, by_row + row * LANES, a)
+            store(scores, by_row + (row + 1) * LANES, b)
+            store(scores, by_row + (row + 2) * LANES, c)
+            store(scores, by_row + (row + 3) * LANES, d)
+        for row in range(0, TILE, LANES):
+            transpose(scores, by_row + row * LANES, LANES, scores, by_state + row, TILE)
+        for lane in range(LANES):
+            place = (state + lane) * TILE
+            store(scores, place, load(scores, place, TILE) + load(scores, by_state + lane * TILE, TILE))
 
 
 @_inner
 def _normalise(scores: Any, first: int, states: int, weight: Any) -> Any:
-    """Turn one start's scores into responsibilities times the rows' weights, and return each row's log-likelihood."""
+    """Turn one start's scores into responsibilities times the rows' weights. The likelihood is e^top × mass."""
     top = load(scores, first * TILE, TILE)
+    if states == 2:  # the larger share needs no exponential
+        other = load(scores, (first + 1) * TILE, TILE)
+        small = exp(minimum(top - other, other - top))
+        factor = weight / (small + 1.0)
+        store(scores, first * TILE, choose(top - other, factor, small * factor))
+        store(scores, (first + 1) * TILE, choose(top - other, small * factor, factor))
+        return maximum(top, other) + (top + other) * 0.0, small + 1.0  # the product passes NaN on
     for state in range(first + 1, first + states):
         top = maximum(load(scores, state * TILE, TILE), top)
     mass = full(0.0, TILE)
@@ -81,7 +91,7 @@ def _normalise(scores: Any, first: int, states: int, weight: Any) -> Any:
     factor = weight / mass
     for state in range(first, first + states):
         store(scores, state * TILE, load(scores, state * TILE, TILE) * factor)
-    return top + log(mass)
+    return top + mass * 0.0, mass
 
 
 @_inner
@@ -126,14 +136,16 @@ def _add_totals(sums: Any, state: int, f: int, a: Any, b: Any, c: Any, d: Any) -
 @_inner
 def _sum_codes(codes: Any, shares: Any, counts: Any) -> None:
     width = counts.shape[1]
+    by_row = width * TILE
     for state in range(0, width, LANES):
-        for row in range(TILE):
-            for lane in range(LANES):
-                shares[-1, lane] = shares[state + lane, row]
-            share = load(shares, shares.size - TILE, LANES)
+        for row in range(0, TILE, LANES):
+            transpose(shares, state * TILE + row, TILE, shares, by_row + row * LANES, LANES)
+        for row in range(0, TILE, 2):
+            a, b = load(shares, by_row + row * LANES, LANES), load(shares, by_row + (row + 1) * LANES, LANES)
             for j in range(len(codes)):
-                place = codes[j, row] * width + state
-                store(counts, place, load(counts, place, LANES) + share)
+                first, second = codes[j, row] * width + state, codes[j, row + 1] * width + state
+                store(counts, first, load(counts, first, LANES) + a)
+                store(counts, second, load(counts, second, LANES) + b)
 
 
 @kernel
@@ -145,6 +157,7 @@ def e_step(
     natural: Any,  # (starts × states, features), padded to an even number of lines
     table: Any,  # (categories, starts × states), padded to a multiple of LANES
     offsets: Any,  # (starts × states, tiles × TILE), or empty
+    features: int,
     starts: int,
     states: int,
     scores_out: Any,  # like `offsets`: the scores, unless empty
@@ -153,39 +166,49 @@ def e_step(
     summing: bool,
     first: int,
     last: int,
-    scratch: Any,  # (tiles in a block, table's width + 1, TILE), zeroed
+    scratch: Any,  # (tiles in a block, table's width + 2 × LANES, TILE), zeroed
     sums: Any,  # like `natural`, zeroed
     counts: Any,  # like `table`, zeroed
-    likelihood: Any,  # (2, starts, TILE), zeroed: the sum, and room for the block's part of it
+    likelihood: Any,  # (3, starts, TILE), zeroed: the sum, and room for a block's part of it
 ) -> None:
     """Add tiles `first` to `last` into `sums`, `counts` and `likelihood[0]`."""
-    padded = len(columns) * TILE
+    padded, tops, masses = len(columns) * TILE, starts * TILE, 2 * starts * TILE
     for block in range(first, last, len(scratch)):
         end = min(block + len(scratch), last)
+        for place in range(0, tops, TILE):
+            store(likelihood, tops + place, full(0.0, TILE))
+            store(likelihood, masses + place, full(1.0, TILE))
         for tile in range(block, end):
             scores, row = scratch[tile - block], tile * TILE
-            _score(columns[tile], pairs, natural, scores)
+            _score(columns[tile], pairs[:features], natural, scores)
             if codes.shape[1]:
                 _score_codes(codes[tile], table, scores)
             for state in range(len(offsets)):
-                offset = maximum(load(offsets, state * padded + row, TILE), IMPOSSIBLE)
-                store(scores, state * TILE, load(scores, state * TILE, TILE) + offset)
+                offset = minimum(load(offsets, state * padded + row, TILE) * -1.0, -IMPOSSIBLE)
+                store(scores, state * TILE, load(scores, state * TILE, TILE) - offset)
             for state in range(len(scores_out)):
                 store(scores_out, state * padded + row, load(scores, state * TILE, TILE))
             weight = load(weights, row, TILE) if len(weights) else load(columns[tile], 0, TILE)
             for start in range(starts):
-                pointwise = _normalise(scores, start * states, states, weight)
-                place = (starts + start) * TILE
-                store(likelihood, place, load(likelihood, place, TILE) + pointwise * weight)
-                if len(pointwise_out):
-                    store(pointwise_out, start * padded + row, pointwise)
+                top, mass = _normalise(scores, start * states, states, weight)
+                place = start * TILE
+                if len(weights) or len(pointwise_out):
+                    top = top + log(mass)
+                    if len(pointwise_out):
+                        store(pointwise_out, start * padded + row, top)
+                else:  # one logarithm serves the whole block
+                    store(
+                        likelihood,
+                        masses + place,
+                        load(likelihood, masses + place, TILE) * choose(weight, mass, weight + 1.0),
+                    )
+                store(likelihood, tops + place, load(likelihood, tops + place, TILE) + top * weight)
             for state in range(len(shares_out)):
                 store(shares_out, state * padded + row, load(scores, state * TILE, TILE))
             if summing and codes.shape[1]:
                 _sum_codes(codes[tile], scores, counts)
         if summing:
             _sum_features(columns[block:end], pairs, scratch, sums)
-        for start in range(starts):  # summing by blocks loses fewer digits than one long sum
-            place = (starts + start) * TILE
-            store(likelihood, start * TILE, load(likelihood, start * TILE, TILE) + load(likelihood, place, TILE))
-            store(likelihood, place, full(0.0, TILE))
+        for place in range(0, tops, TILE):  # summing by blocks loses fewer digits than one long sum
+            part = load(likelihood, tops + place, TILE) + log(load(likelihood, masses + place, TILE))
+            store(likelihood, place, load(likelihood, place, TILE) + part)

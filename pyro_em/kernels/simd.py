@@ -13,6 +13,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
+from numpy.polynomial import chebyshev
 
 LANES = 8 if binding.get_host_cpu_features().get("avx512f") else 4
 _DOUBLE, _INT = ir.DoubleType(), ir.IntType(32)
@@ -109,6 +110,38 @@ _define(operator.sub, "fsub")
 _define(operator.mul, "fmul")
 _define(operator.truediv, "fdiv")
 maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+
+
+@intrinsic
+def choose(_: Any, sign: Any, positive: Any, other: Any) -> Any:
+    """In each lane, `positive` if `sign` is above 0, and `other` if not."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[0], _constant(args[0].type, 0.0)), args[1], args[2])
+
+    return sign(sign, sign, sign), emit
+
+
+@intrinsic
+def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, place: Any, step: Any) -> Any:
+    """Copy a square of LANES × LANES between two arrays, turned over. Its lines lie `stride` and `step` apart."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def line(kind: Any, array: Any, first: Any, gap: Any, number: int) -> Any:
+            offset = builder.add(first, builder.mul(gap, gap.type(number)))
+            return _pointer(context, builder, kind, array, offset, ir.VectorType(_DOUBLE, LANES))
+
+        lines = [builder.load(line(source, *args[:3], number), align=8) for number in range(LANES)]
+        half = LANES // 2
+        masks = [[lane // 2 + side * half + lane % 2 * LANES for lane in range(LANES)] for side in (0, 1)]
+        for _ in range(half.bit_length()):  # each round interleaves the first half of the lines with the second
+            pairs = zip(lines[:half], lines[half:], strict=True)
+            lines = [builder.shuffle_vector(a, b, ir.VectorType(_INT, LANES)(mask)) for a, b in pairs for mask in masks]
+        for number, values in enumerate(lines):
+            builder.store(values, line(target, *args[3:], number), align=8)
+
+    return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 
 
 @intrinsic
@@ -121,6 +154,16 @@ def total(_: Any, value: Any) -> Any:
         return builder.call(add, [_DOUBLE(-0.0), args[0]], fastmath=("reassoc",))
 
     return types.float64(value), emit
+
+
+def _exp_series() -> list[float]:
+    """Taylor's series for |x| ≤ log(2) / 2, with its highest terms folded into Chebyshev's: degree 11, not 13."""
+    half = math.log(2) / 2
+    series = [half**n / math.factorial(n) for n in range(16)]
+    for degree in range(15, 11, -1):
+        wave = chebyshev.cheb2poly([0] * degree + [1])
+        series = [term - series[-1] * part / wave[-1] for term, part in zip(series[:-1], wave, strict=False)]
+    return [float(term) / half**n for n, term in enumerate(series)]
 
 
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
@@ -142,12 +185,10 @@ def exp(_: Any, value: Any) -> Any:
             builder.fmul(x, _constant(vector, 1 / math.log(2)), flags=_CONTRACT), magic, flags=_CONTRACT
         )
         rest = builder.fmul(builder.fsub(shifted, magic), _constant(vector, math.log(2)), flags=_CONTRACT)
-        series = _polynomial(
-            builder, builder.fsub(x, rest, flags=_CONTRACT), [1 / math.factorial(n) for n in range(13)]
-        )
+        series = _polynomial(builder, builder.fsub(x, rest, flags=_CONTRACT), _exp_series())
         power = builder.shl(builder.bitcast(shifted, whole), _constant(whole, 52))
         result = builder.bitcast(builder.add(builder.bitcast(series, whole), power), vector)
-        return builder.select(builder.fcmp_ordered(">", x, _constant(vector, -600.0)), result, _constant(vector, 0.0))
+        return builder.select(builder.fcmp_ordered("<", x, _constant(vector, -600.0)), _constant(vector, 0.0), result)
 
     return value(value), emit
 

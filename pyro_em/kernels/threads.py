@@ -2,11 +2,33 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
+import torch
+
 Result = TypeVar("Result")
+_borrowed: ContextVar[int] = ContextVar("borrowed", default=0)
+
+
+def available() -> int:
+    """How many threads to use: as many as the user lets torch use."""
+    return _borrowed.get() or torch.get_num_threads()
+
+
+@contextmanager
+def borrowed(wanted: bool = True) -> Iterator[None]:
+    """Keep torch to one thread. Its workers spin long after each small operation, on the cores that kernels need."""
+    previous, token = torch.get_num_threads(), _borrowed.set(available())
+    torch.set_num_threads(1 if wanted else previous)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(previous)
+        _borrowed.reset(token)
 
 
 @functools.cache

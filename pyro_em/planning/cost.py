@@ -16,7 +16,7 @@ _KERNEL, _TORCH, _RUN = (
 
 def seconds_a_pass(plan: Plan) -> float:
     """It only has to tell cheap from costly."""
-    total = 2e-8 * plan.encode().numel()
+    total = 2e-8 * plan.size
     for part in plan.parts:
         engine, slow = part.engine, part.engine.terms
         if isinstance(engine, Rows):

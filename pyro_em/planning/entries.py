@@ -19,7 +19,7 @@ from ..program.graph import call, leaves
 
 # The positions of the operands whose entries a selector moves.
 _SELECTORS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(operations.RESHAPES | operations.REARRANGEMENTS | operations.BROADCASTS, (0,)),
+    **dict.fromkeys(operations.VIEWS | operations.BROADCASTS, (0,)),
     **dict.fromkeys(operations.COPIES | operations.SELECTIONS, (0,)),
     "embedding": (1,),
     "masked_fill": (0, 2),

@@ -15,8 +15,7 @@ from .entries import Entries, Pool, Tracer, Unsuitable
 
 MOST_COVARIATES = 256
 _KEEPS_DEGREE = (
-    operations.RESHAPES
-    | operations.REARRANGEMENTS
+    operations.VIEWS
     | operations.BROADCASTS
     | operations.COPIES
     | operations.SELECTIONS

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -205,9 +206,15 @@ class Link:
     def write(self, table: Tensor, params: Mapping[str, Tensor]) -> None:
         """Set the parameters' entries, in place, so that they give this table."""
         flat = (MATRICES[self.matrix][1](table) if self.matrix else table).flatten(1)
+        if self.domain.interior is not None:
+            flat = torch.where(flat.abs() > 1e150, flat * math.inf, flat)  # the stand-in for log 0
         for source, places, entries in self.runs:
-            values = flat[:, places]
-            values = maps.inverse(source.chain, values.masked_fill(values.abs() > 1e150, math.inf).copysign(values))
-            params[self._parameter(source).name].view(len(flat), -1)[:, entries] = values.nan_to_num(
-                math.nan, _HUGE, -_HUGE
-            )
+            values = maps.inverse(source.chain, flat if self._is_plain else flat[:, places])
+            target = params[self._parameter(source).name].view(len(flat), -1)
+            target[:, slice(None) if self._is_plain else entries] = values.nan_to_num(math.nan, _HUGE, -_HUGE)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether the table is one whole parameter, in order."""
+        source, _, entries = self.runs[0]
+        return len(self.ids) == source.size and torch.equal(entries, torch.arange(source.size))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..families import Form, Statistics, Tables
 from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
+from ..posteriors.rows import Rows
 from ..program import Plate, Program, Site
 from .closed import ClosedBlock
 from .numeric import NEAR_FLOOR, NumericBlock
@@ -53,9 +54,19 @@ class Plan:
     def _sizes(self) -> list[int]:
         return [*(size for block in self.blocks for size in block.sizes), self.numeric.packing.size]
 
+    @property
+    def size(self) -> int:
+        """The length of θ."""
+        return sum(self._sizes)
+
+    @cached_property
+    def all_in_kernel(self) -> bool:
+        """Whether torch has nothing of the data's size to do in a step."""
+        return all(isinstance(part.engine, Rows) and part.engine.all_in_kernel for part in self.parts)
+
     def split(self, theta: Tensor) -> tuple[list[dict[str, Tensor]], Tensor]:
         """The tables of each closed block, and the numeric block's vector."""
-        pieces = iter(theta.split(self._sizes, 1))
+        pieces = iter(theta.split_with_sizes(self._sizes, 1))
         return [block.tables([next(pieces) for _ in block.sizes]) for block in self.blocks], next(pieces)
 
     @staticmethod

@@ -18,6 +18,7 @@ from .terms import Cells, Part
 
 # Expanding a square loses digits in proportion to (the data's spread / a deviation)². Beyond this, it is not expanded.
 SHARPEST = 1e8
+_MOST_LINES = 81  # for one code of several items; more would not stay in cache
 
 
 @dataclass
@@ -37,7 +38,7 @@ class Space:
     pairs: list[np.ndarray] = field(default_factory=lambda: [np.zeros((1, 2), int)])
     features: int = 1
     codes: int = 0
-    categories: int = 1
+    categories: int = 1  # line 0 is for the rows that pad the last tile
 
     def add_columns(self, count: int) -> np.ndarray:
         self.columns += count
@@ -71,25 +72,47 @@ class Features:
 
 
 class Codes(Features):
-    """One-hot statistics: each item of a row picks a line of a table."""
+    """One-hot statistics: a code picks a line of a table. With many rows, one code stands for several items."""
 
     def __init__(self, cells: Cells, terms: Sequence[Items], space: Space) -> None:
         super().__init__(cells, terms)
-        self.first_code, self.lines = space.codes, slice(space.categories, space.categories + self.items * cells.width)
-        space.codes, space.categories = space.codes + self.items, self.lines.stop
+        self.radix = cells.width + any(term.present is not None for term in terms)  # the last digit is for a gap
+        room = min(_MOST_LINES, len(terms[0].values) // 64)
+        self.digits = min(max(int(math.log(room + 0.5, max(self.radix, 2))), 1), self.items)
+        self.groups, size = -(-self.items // self.digits), self.radix**self.digits
+        if self.digits > 1:  # [item, category] to line, for one group
+            digits = np.arange(size) // self.radix ** np.arange(self.digits)[:, None] % self.radix
+            self.spread = torch.from_numpy((digits[:, None] == np.arange(cells.width)[:, None]).reshape(-1, size) * 1.0)
+        self.first_code, self.lines = space.codes, slice(space.categories, space.categories + self.groups * size)
+        space.codes, space.categories = space.codes + self.groups, self.lines.stop
 
     def fill(self, design: Design) -> None:
+        digits = np.zeros((design.rows, self.groups * self.digits), np.min_scalar_type(self.radix))
         for term, first in zip(self.terms, self.firsts, strict=True):
-            lines = self.lines.start + self.cells.width * np.arange(first, first + term.cell.shape[1])
-            codes = term.values.numpy()
-            codes = codes if term.present is None else np.where(term.present.numpy(), codes, -lines)
-            design.fill(design.codes, self.first_code + first, codes, lines)
+            own = digits[:, first : first + term.cell.shape[1]]
+            np.copyto(own, term.values.numpy(), "unsafe")
+            if term.present is not None:
+                np.putmask(own, ~term.present.numpy(), self.cells.width)
+        codes = sum(
+            digits[:, digit :: self.digits] * digits.dtype.type(self.radix**digit) for digit in range(self.digits)
+        )
+        firsts = np.arange(self.lines.start, self.lines.stop, self.radix**self.digits, np.uint32)
+        design.fill(design.codes, self.first_code, np.asarray(codes), firsts)
 
     def add_natural(self, form: Linear, natural: np.ndarray, table: np.ndarray) -> None:
-        table[..., self.lines] = self._arrays(form)[0].reshape(len(form.natural), self.states, -1)
+        lines = table[..., self.lines].reshape(len(table), self.states, self.groups, -1)
+        if self.digits == 1:
+            lines[..., : self.cells.width] = self._arrays(form)[0]
+            return
+        items = np.zeros((*lines.shape[:2], self.groups * self.digits, self.cells.width))
+        items[:, :, : self.items] = self._arrays(form)[0]
+        lines[:] = (torch.from_numpy(items.reshape(*lines.shape[:3], -1)) @ self.spread).numpy()
 
     def statistics(self, sums: np.ndarray, counts: np.ndarray) -> Part:
-        return self._part(Totals, counts[..., self.lines].reshape(len(counts), self.states, self.items, -1))
+        lines = counts[..., self.lines].reshape(len(counts), self.states, self.groups, -1)
+        if self.digits > 1:
+            lines = (torch.from_numpy(lines) @ self.spread.T).numpy().reshape(*lines.shape[:2], -1, self.cells.width)
+        return self._part(Totals, lines[:, :, : self.items, : self.cells.width])
 
 
 class Columns(Features):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import Design, Pass
+from ..kernels import Design, Pass, threads
 from ..program import Plate, Site
 from .elimination import with_infinity
 from .features import Codes, Columns, Items, Space, Squares
@@ -60,6 +60,7 @@ class Rows:
         self.base_total = float(self.base.sum() if weights is None else self.base @ weights)
         self.total_weight = plate.size if weights is None else float(weights.sum())
 
+        self.all_in_kernel = not any(term.cells and term.places.numel() >= plate.size for term in self.side)
         space = Space()
         self.features: list[Any] = []
         for cells, some in by_cells.items():
@@ -133,7 +134,7 @@ class Rows:
 
     def _run(self, forms: Forms, wanted: str, rows: int | None = None) -> Pass:
         factors = [self._by_state(term.factor(forms)) for term in self.side]
-        return self.design.run(*self._prepare(forms, factors), torch.get_num_threads(), (wanted,), rows)
+        return self.design.run(*self._prepare(forms, factors), threads.available(), (wanted,), rows)
 
     def pointwise(self, forms: Forms) -> Tensor:
         return with_infinity(torch.from_numpy(self._run(forms, "pointwise").pointwise) + self.base)
@@ -151,7 +152,7 @@ class Rows:
     def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
         side = [term.factor(forms) for term in self.side]
         factors = [self._by_state(factor) for factor in (*side, *extra)]
-        inputs = (*self._prepare(forms, factors), torch.get_num_threads())
+        inputs = (*self._prepare(forms, factors), threads.available())
         by_row = any(factor.shape[-1] > 1 and term.cells for term, factor in zip(self.side, factors, strict=False))
         done = self.design.run(*inputs, ("sums", "shares") if by_row else ("sums",))
 

@@ -41,6 +41,7 @@ ELEMENTWISE = COPIES | _names("""
 BROADCASTS = _names("expand expand_as broadcast_to")
 RESHAPES = _names("reshape view view_as reshape_as unsqueeze squeeze flatten unflatten")
 REARRANGEMENTS = _names("getitem transpose permute movedim swapaxes T mT t select narrow diagonal")
+VIEWS = RESHAPES | REARRANGEMENTS
 SELECTIONS = _names("""
     index_select gather take take_along_dim repeat repeat_interleave tile flip roll diag diag_embed tril triu pad stack
     cat concat concatenate hstack vstack unbind split chunk output

@@ -13,7 +13,7 @@ from .sites import Role, Site, base_constraint, support_of
 if TYPE_CHECKING:
     from .program import Program
 
-_SELECTS = operations.RESHAPES | operations.REARRANGEMENTS | operations.BROADCASTS | operations.COPIES
+_SELECTS = operations.VIEWS | operations.BROADCASTS | operations.COPIES
 _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
 # With fewer rows than this, a dimension of that size may as well be one of components.
 _FEW_ROWS = 12

@@ -60,10 +60,11 @@ class Parameter:
     def write(self, value: Tensor) -> None:
         """Put a constrained value into the leaf, in place, so that modules and optimisers see it."""
         if self.leaf is not None:
-            leaf = self.leaf.detach()
-            edge = -math.log(torch.finfo(leaf.dtype).tiny)  # an infinity would give SVI NaN gradients
-            free = transform_to(self.constraint).inv(value).nan_to_num(math.nan, edge, -edge)
-            leaf.copy_(torch.where(leaf.isinf() & (free.abs() == edge), leaf, free))
+            leaf, free = self.leaf.detach(), transform_to(self.constraint).inv(value)
+            if not math.isfinite(free.sum()):  # an infinity would give SVI NaN gradients, unless the user put it there
+                edge = -math.log(torch.finfo(leaf.dtype).tiny)
+                free = torch.where(leaf.isinf(), free, free.nan_to_num(math.nan, edge, -edge))
+            leaf.copy_(free)
 
 
 @dataclass(eq=False)

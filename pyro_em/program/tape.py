@@ -157,7 +157,7 @@ class Tape(Casting):
         first = args[0] if args else None
         if name == "getitem" and len(tensors) > 1:
             return self._look_up(func, args[0], args[1] if type(args[1]) is tuple else (args[1],))
-        if name in operations.RESHAPES | operations.REARRANGEMENTS and id(first) in self._nodes:
+        if name in operations.VIEWS and id(first) in self._nodes:
             return self._view(name, func, args, kwargs)
         cores = operations.core_ranks(name, args, kwargs, tensors)
         if cores is None:

@@ -49,9 +49,10 @@ def ours(work):
 def scikit_learn(work):
     states = len(work.start)
     peer = GaussianMixture(
-        states, covariance_type=work.kind, reg_covar=0, max_iter=0, init_params="random_from_data",
+        states, covariance_type=work.kind, reg_covar=0,
         weights_init=np.ones(states) / states, means_init=work.start, precisions_init=unit_spreads(work),
-    ).fit(work.x)  # fmt: skip
+    )  # fmt: skip
+    peer._initialize_parameters(work.x, np.random.RandomState(0))
 
     def step():
         log_likelihood, log_shares = peer._e_step(work.x)

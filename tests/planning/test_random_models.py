@@ -135,14 +135,18 @@ def test_likelihood_posterior_and_best_assignment_equal_brute_force(seed):
 def test_the_fast_plan_steps_as_the_general_one(seed):
     model = RandomModel(seed)
     program = record(Call(model, model.simulate(60)))
-    objectives = []
     with torch.no_grad():
-        for plan in (make_plan(program), make_plan(program, general=True)):
-            before = plan.expect(theta := plan.encode())
-            after = plan.expect(plan.maximise(theta, before.statistics, thorough=True)[0])
-            objectives.append((float(before.objective), float(after.objective)))
-    (start, fast), (general_start, general) = objectives
-    assert start == pytest.approx(general_start, abs=1e-8)
-    assert min(fast, general) >= start - 1e-9
+        plans = fast, general = make_plan(program), make_plan(program, general=True)
+        found = [plan.expect(plan.encode()) for plan in plans]
+        assert float(found[0].objective) == pytest.approx(float(found[1].objective), abs=1e-8)
+        steps = [
+            plan.maximise(plan.encode(), own.statistics, thorough=True)[0]
+            for plan, own in zip(plans, found, strict=True)
+        ]
+        bounds = [
+            float(general.expected(plan.decode(theta), found[1].statistics))
+            for plan, theta in zip(plans, steps, strict=True)
+        ]
+        assert float(fast.expect(steps[0]).objective) >= float(found[0].objective) - 1e-9
     if all(family is not dist.Laplace for _, _, family, *_ in model.sites):  # Newton's method stalls at its kinks
-        assert fast == pytest.approx(general, abs=1e-4)
+        assert bounds[0] == pytest.approx(bounds[1], abs=1e-6)
