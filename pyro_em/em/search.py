@@ -17,7 +17,7 @@ from .labels import relabelled
 from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
 from .starts import data_starts
 
-MOST_STARTS, FEWEST_STARTS = 32, 8
+MOST_STARTS, FEWEST_STARTS = 40, 8
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
 _SUBSET = 8192  # rows on which the starts for big data are raced
 _LEAST_STEPS = 4  # before a start can be parked
@@ -62,9 +62,7 @@ class Race:
     def _contenders(self, leader: Climb) -> list[Climb]:
         """The running climbs that would pass the leader if their recent gain went on for a while."""
         bar = self._rank(leader)
-        agreeing = sum(abs(climb.objective - leader.objective) < 10 * _MARGIN for climb in self.climbs)
-        # Where most starts have met at one maximum, the stragglers are on their way to it too.
-        horizon = 1 if agreeing >= max(len(self.climbs) / 2, 4) else self.horizon * (1 if self.rule.accelerate else 10)
+        horizon = self.horizon * (1 if self.rule.accelerate else 10)
         return [
             climb
             for climb in self.climbs
@@ -116,7 +114,7 @@ def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None
         small = record(program.take(rows), program.reading)
         if small.rows == size and small.parameters.keys() == program.parameters.keys():
             weights = None if options.weights is None else options.weights[rows]
-            brief = Options(options.starts, max_steps=200, tol=0.1)
+            brief = Options(options.starts, max_steps=40, tol=0.1)
             return plan.encode(search(make_plan(small, weights), brief).params)
     return None
 
@@ -137,8 +135,9 @@ def _outcome(plan: Plan, climb: Climb) -> Outcome:
     notes = [] if climb.converged else [f"the fit did not converge: {climb.status}"]
     if collapsed := diagnosis.describe_collapsed(plan, theta):
         notes.append(
-            f"the fit is degenerate: the spread is held at its floor in {'; '.join(collapsed[:5])}. The likelihood has no "
-            "maximum there. Use fewer components, tie or fix the spread, give it a prior, or drop constant columns."
+            f"the fit is degenerate: the spread is held at its floor in {'; '.join(collapsed[:5])}. "
+            "The likelihood has no maximum there. Use fewer components, tie or fix the spread, give it a prior, "
+            "or drop constant columns."
         )
     if empty := diagnosis.describe_empty(plan, theta):
         notes.append(f"{'; '.join(empty[:5])} are empty: no row belongs to them, so they keep their last values")

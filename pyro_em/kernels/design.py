@@ -69,7 +69,7 @@ class Design:
     ) -> Pass:
         """One pass over the first `rows` rows, or all. `wanted` is among "sums", "scores", "shares" and "pointwise".
 
-        `natural` is (starts, states, features), `table` (starts, states, categories), `offsets` (starts, states, padded).
+        After (starts, states), `natural` runs over features, `table` over categories and `offsets` over padded rows.
         """
         starts, states, _ = natural.shape
         lines, rows = starts * states, self.rows if rows is None else rows

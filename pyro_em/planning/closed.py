@@ -1,4 +1,4 @@
-"""Blocks of cells with a closed-form M-step. The fit iterates on their tables, and maps them to parameters at the end."""
+"""Blocks of cells with a closed-form M-step. The fit iterates on their tables, not on the parameters."""
 
 import math
 from collections.abc import Mapping, Sequence

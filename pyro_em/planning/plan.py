@@ -149,7 +149,7 @@ class Plan:
     def maximise(
         self, theta: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool, lanes: Sequence[int] = ()
     ) -> tuple[Tensor, Tensor | float]:
-        """The M-step: the new θ, and the numeric block's gain in the bound. `lanes` names the starts from call to call."""
+        """The M-step: the new θ, and the numeric block's gain. `lanes` names the starts from call to call."""
         tables, free = self.split(theta)
         blocks = zip(self.blocks, tables, strict=True)
         estimates = [block.family.estimate(statistics[block.cells], some, block.layout) for block, some in blocks]

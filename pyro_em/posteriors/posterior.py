@@ -60,7 +60,7 @@ class Posterior:
 
     def best(self) -> dict[str, Tensor]:
         """The jointly most probable values."""
-        return _values(self.walk(lambda _, logits: logits.argmax(-1), maximise=True))
+        return _values(self.walk(lambda _, logits: logits.max(-1).indices, maximise=True))
 
     def draw(self, count: int) -> dict[str, Tensor]:
         """Joint draws, along a new first dimension."""

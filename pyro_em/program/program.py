@@ -203,7 +203,7 @@ class Program:
 def record(
     call: Call, reading: Reading | None = None, roles: Mapping[str, str] | None = None, strict: bool = True
 ) -> Program:
-    """Read a model: settle the role of each site, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
+    """Read a model: settle each site's role, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
     reading = replace(reading or Reading(), gappy=None, labels=frozenset(), padded=frozenset())
     program = Program(call, reading)
     reasons = reasons_to_integrate(program)
