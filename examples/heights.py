@@ -45,7 +45,8 @@ def main() -> None:
     men = int(fit.params["mean"].argmax())
     groups = ["women", "men"] if men else ["men", "women"]
     dims = {name: ["group"] for name in fit.params}
-    print(az.summary(fit.to_arviz(latents=False, coords={"group": groups}, dims=dims), kind="stats"), end="\n\n")
+    data = fit.to_arviz(latents=False, coords={"group": groups}, dims=dims)
+    print(az.summary(data, kind="stats", round_to=3), end="\n\n")
 
     weights = fit.posterior([170.0])["sex"].probs[0]
     print(f"A person of 170 cm counts {weights[1 - men]:.2f} as a woman and {weights[men]:.2f} as a man.")
