@@ -1,7 +1,7 @@
 """New observations from a fitted model, and the expected value of the ones that it was given."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +67,7 @@ def sample(
 ) -> dict[str, Tensor]:
     """One new data set of the same shape and covariates, with the latents drawn afresh from their priors."""
     seed = int(torch.randint(2**62, ())) if seed is None else seed  # so that each call gives another
-    with estimate.on(args, model_kwargs) as program, isolated(seed), _scope(estimate):
+    with estimate.on(args, model_kwargs) as program, isolated(seed):
         drawn = simulate(program, {name: value[None] for name, value in estimate.params.items()})
     return {name: value[0] for name, value in drawn.items()}
 
@@ -106,10 +106,6 @@ def posterior_answers(estimate: Estimate, program: Program) -> Iterator[list["An
         ways = [Way(given={name: draws[name][index] for name in names}) for index in range(POSTERIOR_DRAWS)]
     with module_mode(False, program.call.model):
         yield [Answers(pair, estimate.params, way) for way in ways]
-
-
-def _scope(estimate: Estimate) -> Any:
-    return nullcontext() if estimate.outcome.approximation is None else estimate.outcome.approximation.scope()
 
 
 def _is_data(site: Site) -> bool:

@@ -50,6 +50,16 @@ class Approximation:
         """A Pyro guide with the fitted values bound in."""
         return FittedGuide(self)
 
+    @property
+    def model(self) -> Bound:
+        """The model with the fitted values bound in, its modules in evaluation mode and with this fit's buffers."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self.scope():
+                return self.program.call.model(*args, **kwargs)
+
+        return Bound(run, self.params)
+
     def posterior(self, program: Program) -> dict[str, Any]:
         """The marginal distribution of each latent."""
         with self.on(program) as answers:

@@ -70,10 +70,12 @@ class Captured:
 
     def _replayed(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         assert self._replay is not None
+        noise = torch.get_rng_state()
         try:
             with torch.no_grad():
                 return self._replay(*inputs)
         except Astray:
+            torch.set_rng_state(noise)  # a fresh draw would favour the branch that was captured
             self._go_astray()
             return None
 
@@ -100,9 +102,10 @@ def repeated(function: Callable[[], Sequence[Tensor]], count: int, owners: Seque
 def _agree(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape or not one.is_floating_point():
         return torch.equal(one, other)
-    size = float(one.detach().abs().nan_to_num(0, 0).max()) if one.numel() else 0.0
-    slack = 100 * torch.finfo(one.dtype).eps
-    return torch.allclose(one, other, slack, slack * size, equal_nan=True)
+    one, other = (tensor.detach().nan_to_num(0.0, 0.0, 0.0) for tensor in (one, other))
+    # In float32 a product may be summed in another order, and that can tip a ReLU over.
+    slack = 1e-10 if one.dtype == torch.float64 else 2e-2 if one.numel() > 1 else 1e-4
+    return bool((one - other).norm() <= slack * one.norm())
 
 
 class _Notes(TorchDispatchMode):
@@ -115,6 +118,8 @@ class _Notes(TorchDispatchMode):
         return False  # importing the compiler, only to turn it off, takes a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is torch.ops.aten.lift_fresh.default:  # a literal that is written to must start afresh
+            func = torch.ops.aten.clone.default
         result = func(*args, **(kwargs or {}))
         self.kernels.append(Kernel(func, args, kwargs or {}, result))
         return result

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..program.graph import leaves
+from .substitutes import quicker
 
 aten = torch.ops.aten
 
@@ -130,7 +131,7 @@ class _Source:
         return self.constants.pop("replay")
 
     def _statement(self, kernel: Kernel) -> str:
-        op, args = _quicker(kernel)
+        op, args = quicker(kernel.op, kernel.args, kernel.kwargs)
         spelled = [*map(self._spell, args), *(f"{key}={self._spell(item)}" for key, item in kernel.kwargs.items())]
         call = f"{self._spell(op)}({', '.join(spelled)})"
         if not kernel.makes:
@@ -152,21 +153,3 @@ class _Source:
         name = f"constant_{len(self.constants)}"
         self.constants[name] = item
         return name
-
-
-def _quicker(kernel: Kernel) -> tuple[Any, tuple]:
-    """The kernel's operator and arguments, or an equal pair that runs faster."""
-    op, args = kernel.op, kernel.args
-    if op is aten.lift_fresh.default:  # a literal that is written to must start afresh
-        return torch.clone, args
-    if op is aten.index.Tensor and len(args[1]) == 1 and args[1][0].dim() == 1 and args[0].dim() > 1:
-        if args[1][0].dtype == torch.long and args[0].is_contiguous():
-            return _rows_of, (args[0], args[1][0])
-    return op._op, args
-
-
-def _rows_of(table: Tensor, index: Tensor) -> Tensor:
-    try:
-        return table.index_select(0, index)
-    except (IndexError, RuntimeError):  # it takes no negative index
-        return table[index]

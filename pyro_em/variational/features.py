@@ -14,6 +14,8 @@ from .layout import Layout
 
 # Up to this many columns, a source also gives their squares, which are what a Gaussian's log-density is linear in.
 NARROW = 32
+# Beyond this many, rows are taken to be like images or documents.
+WIDE = 128
 # A covariate of whole numbers with at most this many values is taken for a category.
 MOST_LEVELS = 64
 # Beyond this many indicator columns, a site's categories are counted over its places instead.

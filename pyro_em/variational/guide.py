@@ -15,7 +15,7 @@ from ..posteriors.posterior import state_of
 from ..program import Call, Program, Reading, Role, Site, record
 from ..program.drawing import enumerating
 from ..program.modules import module_mode
-from .features import NARROW, Coding, Source
+from .features import WIDE, Coding, Source
 from .grid import Grid
 from .heads import Head, context_of, heads_of
 from .inputs import Inputs, Slot, slots_of
@@ -53,6 +53,7 @@ class AmortizedGuide(nn.Module):
         self.coding: Coding | None = None
         self.table: nn.Parameter | None = None
         self.built = False
+        self.dropout = nn.Dropout(0.0)  # of the features; `fit` turns it on where the encoder could learn rows by heart
         self._reading: Reading | None = None
         self._roles: dict[str, str] = {}
         self._last: tuple[list, Program, Inputs] | None = None
@@ -73,7 +74,7 @@ class AmortizedGuide(nn.Module):
             return
         width = max(coding.width, 1)
         if self.encoder is None:
-            self.hidden = self.hidden if self.hidden is not None else [64, 64] if width <= 4 * NARROW else [512]
+            self.hidden = self.hidden if self.hidden is not None else [64, 64] if width <= WIDE else [512]
             sizes = zip([width, *self.hidden], self.hidden, strict=False)
             self.encoder = nn.Sequential(*(layer for pair in sizes for layer in (nn.Linear(*pair), nn.SiLU())))
         like = next(self.encoder.parameters(), self.shared)
@@ -81,7 +82,7 @@ class AmortizedGuide(nn.Module):
             last = self.encoder(torch.zeros(2, width, dtype=like.dtype)).flatten(1).shape[1]
         self.output = nn.Linear(last, size)
         # The exact posterior of many a model is linear in the features.
-        self.shortcut = nn.Linear(width, size, bias=False) if not self.custom and width <= 4 * NARROW else None
+        self.shortcut = nn.Linear(width, size, bias=False) if not self.custom and width <= WIDE else None
         with torch.no_grad():
             for weight in (*self.output.parameters(), *(self.shortcut.parameters() if self.shortcut else ())):
                 weight.mul_(0.1)
@@ -120,7 +121,7 @@ class AmortizedGuide(nn.Module):
         if self.table is not None:
             return self.table.index_select(0, features)
         assert self.encoder is not None
-        numbers = self.output(self.encoder(features).flatten(1))
+        numbers = self.output(self.encoder(self.dropout(features)).flatten(1))
         return numbers if self.shortcut is None else numbers + self.shortcut(features)
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:

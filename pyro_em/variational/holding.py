@@ -1,6 +1,8 @@
 """Data kept out of training, to tell when more of it stops helping."""
 
 import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -8,7 +10,10 @@ import torch
 from ..method import Options
 from ..program import Role
 from ..program.loading import load_program
+from ..program.sites import support_of
 from .batches import Batcher
+from .features import WIDE
+from .guide import AmortizedGuide
 from .layout import Layout
 from .objective import Judge
 from .pair import Pair
@@ -18,6 +23,7 @@ from .trainer import Trainer
 
 # What is kept out for a while, by default, from a network with more weights than there are rows.
 DEFAULT_SHARE, LEAST_ROWS = 0.1, 200
+DROPOUT = 0.2
 
 
 def may_overfit(trainer: Trainer, options: Options) -> bool:
@@ -25,6 +31,24 @@ def may_overfit(trainer: Trainer, options: Options) -> bool:
     steered = options.held_out is not None or options.optim is not None or options.tol == 0
     rows = len(trainer.pool)
     return not steered and trainer.pair.layout.network_weights > rows >= LEAST_ROWS and can_hold_rows_out(trainer)
+
+
+@contextmanager
+def input_dropout(guide: object, trainer: Trainer) -> Iterator[None]:
+    """Hide some features from an automatic encoder that could learn its rows by heart.
+
+    That is done for wide rows of discrete values only, where no single entry says much.
+    """
+    layout = trainer.pair.layout
+    coarse = all(support_of(site.distribution).is_discrete for site in layout.data)
+    if not isinstance(guide, AmortizedGuide) or guide.custom or guide.coding is None:
+        yield
+        return
+    guide.dropout.p = DROPOUT * (coarse and guide.coding.width > WIDE and layout.network_weights > 10 * layout.rows)
+    try:
+        yield
+    finally:
+        guide.dropout.p = 0.0
 
 
 def can_hold_rows_out(trainer: Trainer) -> bool:

@@ -30,7 +30,12 @@ class Likelihood(NamedTuple):
 def log_likelihood(answers: Answers, draws: int | None = None) -> Likelihood:
     """Listed latents are summed out, and the others are drawn from the guide, with its tails made heavier."""
     each = (draws or answers.affordable(LEAST_DRAWS, MOST_DRAWS)) // _BLOCKS if answers.pair.sampled else 1
-    way = {"wanted": Wanted.WEIGHTS, "adjust": lambda site, _: picks.widen(site)}
+    # Half of a row's draws should be the guide's own throughout, however many places its latents have.
+    places = sum(
+        math.prod(p.size for p in site.plates) for site in answers.layout.latents if site.name in answers.pair.sampled
+    )
+    share = 0.5 / max(1, places / answers.pair.program.rows)
+    way = {"wanted": Wanted.WEIGHTS, "adjust": lambda site, _: picks.widen(site, share)}
     parts = []
     for batch in answers.chunks():
         stream = answers.repeat(lambda terms: [terms.log_weights()], each * _BLOCKS, batch, **way)

@@ -39,7 +39,7 @@ class Inputs:
 
     def take(self, rows: Tensor | None, heads: Sequence[Head]) -> "Inputs":
         """The same for some of the rows."""
-        if rows is None:
+        if rows is None or not len(self.features):
             return self
         slots = dict(self.slots)
         for head in (head for head in heads if head.row_axis is not None):

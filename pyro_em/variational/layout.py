@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import IntractableError
+from ..planning.tractable import _require_whole_values as require_whole_values
 from ..program import MOST_STATES, Call, Plate, Program, Role, Site
 from ..program.modules import module_mode
 
@@ -44,6 +45,8 @@ class Layout:
         self.plates = sorted({plate for site in program.sites for plate in site.plates})
         self.latents = [site for site in program.sites if site.role in (Role.SUMMED, Role.INTEGRATED)]
         self.data = [site for site in program.sites if site.role is Role.OBSERVED and key_of(site) in self.unit_of]
+        for site in self.data:
+            require_whole_values(program, site)
 
     @cached_property
     def plate(self) -> Plate | None:

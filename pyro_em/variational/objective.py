@@ -18,6 +18,7 @@ from .weights import Weights
 
 # A score is averaged over about this many draws of a row's latents, so that its noise is small.
 SCORED_DRAWS = 2000
+CORRECTION = 0.1
 
 
 class Objective(Protocol):
@@ -51,6 +52,9 @@ class Elbo:
         self.pair, self.batcher, self.weights, self.prior_weight = pair, batcher, weights, prior_weight
         self.frequencies = None if frequencies is None else frequencies.to(pair.dtype)
         self.rows = pair.layout.rows if frequencies is None else int(frequencies.count_nonzero())
+        # The ELBO has no gradient where q is sure of a wrong state. A pull to the exact posterior frees such rows, and
+        # costs nothing with a guide that can reach it.
+        self.corrects = pair.proposal.owner is None and bool(pair.grid.guided) and not pair.sampled
         self._leaves = [weights.leaves[name] for name in moving]
         state = [*weights.state, *([] if prior_weight is None else [prior_weight])]
         self.gradients = Captured(self._gradients, state, pair.owners)
@@ -80,11 +84,10 @@ class Elbo:
             surrogate = bound if self.prior_weight is None else self._total(terms.bound(self.prior_weight), batch)
         log_prior = terms.log_prior()
         hints = [self._total(terms.expected(terms.of("hint")), batch)] if terms.of("hint") else []
+        if self.corrects:
+            hints.append(CORRECTION * self._total(terms.agreement(), batch))
         surrogate = added([surrogate, *hints, *([] if log_prior is None else [log_prior])])
-        if not surrogate.requires_grad:
-            return [bound, _or_zero(log_prior), *map(torch.zeros_like, self._leaves)]
-        gradients = torch.autograd.grad(surrogate, self._leaves, materialize_grads=True)
-        return [bound.detach(), _or_zero(log_prior).detach(), *(gradient.contiguous() for gradient in gradients)]
+        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, self._leaves)]
 
     def _with_baseline(self, draws: list[Terms], batch: Batch) -> tuple[Tensor, Tensor]:
         """For draws that pass no gradient: the score-function estimate, in which each draw is the other's baseline."""
@@ -103,6 +106,22 @@ class Elbo:
             return total.over(inflation)
         frequencies = self.frequencies if batch.rows is None else self.frequencies[batch.rows]
         return total.over(frequencies * inflation)
+
+
+class Imitation(Elbo):
+    """For a guide whose latents are all listed: its gradient leads to the exact posterior, from however far."""
+
+    def _gradients(self, *rows: Tensor) -> list[Tensor]:
+        batch = self.batcher(*rows)
+        agreement = self._total(self.pair.evaluate(self.weights.values(), batch).agreement(), batch)
+        return [torch.zeros(()), torch.zeros(()), *gradients_of(agreement, self._leaves)]
+
+
+def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous gradients, with zeros for the leaves that the value does not depend on."""
+    if not value.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    return [slope.contiguous() for slope in torch.autograd.grad(value, leaves, materialize_grads=True)]
 
 
 class Judge:

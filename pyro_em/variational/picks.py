@@ -37,8 +37,11 @@ def _centre(distribution: Any) -> Tensor:
     return value.nan_to_num(0.0) if distribution.support.is_discrete else value  # a fair coin has no one mode
 
 
-def widen(site: Site) -> None:
-    """Give a Gaussian site, or a map of one, heavy tails: the variance of importance weights is then finite."""
+def widen(site: Site, share: float) -> None:
+    """Give a Gaussian site, or a map of one, heavy tails: the variance of importance weights is then finite.
+
+    `share` is the probability of a draw from the tails.
+    """
     distribution, transforms = expanded(site), []
     rank = site.event_rank + len(distribution.event_shape)
     shape = site.shape[: len(site.shape) - site.event_rank]
@@ -47,23 +50,23 @@ def widen(site: Site) -> None:
     while isinstance(distribution, torch.distributions.Independent):
         distribution = distribution.base_dist
     if isinstance(distribution, Normal | MultivariateNormal):
-        wide: Any = _Widened(dist.Independent(distribution, len(distribution.batch_shape) - len(shape)))
+        wide: Any = _Widened(dist.Independent(distribution, len(distribution.batch_shape) - len(shape)), share)
         wide = TransformedDistribution(wide, transforms) if transforms else wide
         if len(wide.event_shape) == rank:
             site.distribution, site.shape, site.event_rank = wide, shape, 0
 
 
 class _Widened(dist.TorchDistribution):
-    """A mixture of a Gaussian, half of the time, and two wider copies of it."""
+    """A mixture of a Gaussian and two wider copies of it, which have the given share."""
 
     arg_constraints: ClassVar[dict] = {}
 
-    def __init__(self, inner: Any) -> None:
+    def __init__(self, inner: Any, share: float) -> None:
         super().__init__(inner.batch_shape, inner.event_shape, validate_args=False)
         self.inner, self.size = inner, inner.event_shape.numel()
         # In many dimensions, a little wider is already far out.
         self.stretches = 1 + min(1.0, 2 / self.size**0.75) * torch.tensor([0.0, 1.0, 3.5])
-        self.shares = torch.tensor([0.5, 0.3, 0.2])
+        self.shares = torch.tensor([1 - share, 0.6 * share, 0.4 * share])
 
     @property
     def support(self) -> Any:

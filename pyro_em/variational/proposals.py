@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..errors import IntractableError
-from ..program import Call, Parameter, Reading, Role
+from ..program import Call, Parameter, Reading, Role, Site
 from ..program.casting import Casting
-from ..program.drawing import Drawn
+from ..program.drawing import Drawn, value_shape
 from ..program.modules import module_mode
 from . import picks
 from .batches import Batch
@@ -68,9 +68,22 @@ def _users(guide: Callable[..., Any], layout: Layout, values: Mapping[str, Tenso
                 f"site {site.name!r} is a continuous latent that the guide does not draw. Draw it in the guide under "
                 "that name, or leave `guide` out to have one built."
             )
-    for name in names:
-        known = layout.sites.get((name, False))
-        if known is not None and known.role is Role.OBSERVED and not known.split:
-            raise ValueError(f"site {name!r} is observed in the model, so the guide must not draw it")
+    for site in (site for site in run.sites if site.role is not Role.OBSERVED):
+        known = layout.sites.get((layout.model_name(site.name), False))
+        if known is not None and known.role is not Role.OBSERVED:
+            _require_same_shape(site, known)
+        elif known is not None and not known.split:
+            raise ValueError(f"site {site.name!r} is observed in the model, so the guide must not draw it")
     parameters = {name: item for name, item in run.parameters.items() if name not in program.parameters}
     return Proposal(call, names, parameters, guide)
+
+
+def _require_same_shape(guide: Site, site: Site) -> None:
+    if (
+        value_shape(guide) != value_shape(site)
+        or len(guide.shape) - guide.event_rank != len(site.shape) - site.event_rank
+    ):
+        raise ValueError(
+            f"site {site.name!r} has shape {value_shape(site)} in the model and {value_shape(guide)} in the guide, or "
+            "other event dimensions. Give it the same plates and the same `.to_event()` in both."
+        )

@@ -23,6 +23,7 @@ from .batches import Batch
 from .capture import Captured
 from .divergence import is_point_mass
 from .grid import added
+from .objective import gradients_of
 from .pair import Pair, Way
 from .weights import Weights
 
@@ -31,7 +32,7 @@ STEP, MOST_STEP = 0.3, 0.1
 # F vanishes for a probability near 0 and for a dead unit, where a long step is not safe. So a unit is at most this,
 # unless the entry or the data are larger.
 MOST_UNIT = 3.0
-PROBES = 12
+PROBES, PROBES_WITH_NETWORKS = 12, 3
 
 
 class Rates:
@@ -53,16 +54,18 @@ class Rates:
     def units(self) -> dict[str, Tensor]:
         """1/√F for each leaf, within the limits."""
         leaves = self.weights.leaves
+        probes = PROBES_WITH_NETWORKS if self.pair.layout.network_weights else PROBES
         information = [torch.zeros_like(leaf) for leaf in leaves.values()]
         # A distribution may have no sampler, or arguments too wild for it; the limits then serve as units.
         with suppress(RuntimeError), module_mode(False, *self.pair.owners):
-            for _ in range(PROBES):
+            for _ in range(probes):
                 for total, square in zip(information, self._probe(*next(self._batches)), strict=True):
-                    total.add_(square, alpha=1 / PROBES)
+                    total.add_(square, alpha=1 / probes)
         units = {}
         for (name, leaf), total in zip(leaves.items(), information, strict=True):
-            most = leaf.detach().abs().clamp(min=max(MOST_UNIT, self._data_size if name in self._outermost else 0))
-            units[name] = torch.minimum(total.nan_to_num(0.0, 0.0).rsqrt(), most)
+            most = leaf.detach().abs().clamp(min=max(MOST_UNIT, self.data_size if name in self.outermost else 0))
+            total = _smoothed(total.nan_to_num(0.0, 0.0)) if self._group(name)[1] else total.nan_to_num(0.0, 0.0)
+            units[name] = torch.minimum(total.rsqrt(), most)
         return units
 
     def _group(self, name: str) -> tuple[bool, bool]:
@@ -78,20 +81,18 @@ class Rates:
             with run.mode:
                 scored = [site for site in run.sites if site.role is not Role.MODE and site.name not in pair.spread]
                 total = added([torch.zeros(()), *(_score(s) for s in (*drawn.values(), *scored) if _is_random(s))])
-        if not total.requires_grad:
-            return [torch.zeros_like(leaf) for leaf in leaves]
         count = pair.layout.rows if batch.rows is None else len(batch.rows)
         count = count if pair.layout.plate is not None else max(count, len(pair.layout.data))
-        return [score.square() / count for score in torch.autograd.grad(total, leaves, materialize_grads=True)]
+        return [score.square() / count for score in gradients_of(total, leaves)]
 
     @cached_property
-    def _data_size(self) -> float:
+    def data_size(self) -> float:
         """The root mean square of the largest continuous observation."""
         sites = [site for site in self.pair.layout.data if not support_of(site.distribution).is_discrete]
         return max((float(s.value.double().square().mean().sqrt()) for s in sites if s.value.numel()), default=0.0)
 
     @cached_property
-    def _outermost(self) -> frozenset[str]:
+    def outermost(self) -> frozenset[str]:
         """The model's real parameters that may be in the data's units: all but a network's hidden layers."""
         program = self.pair.program
         weights = {name for name in program.free if self._group(name)[1]}
@@ -104,8 +105,20 @@ class Rates:
         return frozenset(real - hidden)
 
 
+def _smoothed(information: Tensor) -> Tensor:
+    """A layer's F is about a factor for each output times one for each input, which few probes suffice to find."""
+    table = information.flatten(1)
+    inputs = table.mean(0)
+    return (table.mean(1, keepdim=True) * (inputs / inputs.mean()).nan_to_num()).view_as(information)
+
+
 def _simulated(site: Site) -> Tensor:
-    return expanded(site).rsample() if is_point_mass(site) else expanded(site).sample()
+    try:
+        return expanded(site).rsample() if is_point_mass(site) else expanded(site).sample()
+    except (NotImplementedError, AssertionError):  # Pyro's HMMs assert that they were told their length
+        if site.value is None:
+            raise NotImplementedError from None
+        return site.value
 
 
 def _is_random(site: Site) -> bool:

@@ -17,6 +17,7 @@ from .batches import Batch
 from .capture import Captured
 from .divergence import is_point_mass
 from .grid import NEVER
+from .objective import gradients_of
 from .optimisers import Adam
 from .probing import chunk_size
 
@@ -54,16 +55,31 @@ def _gain(answers: Answers, batch: Batch, frequencies: Tensor, steps: int) -> fl
     if not leaves:
         return 0.0
     moving = list(leaves.values())
-    gradients = Captured(
-        lambda: [slope.contiguous() for slope in torch.autograd.grad(bound(True), moving, materialize_grads=True)],
-        moving,
-        answers.pair.owners,
-    )
+    gradients = Captured(lambda: gradients_of(bound(True), moving), moving, answers.pair.owners)
     optimiser = Adam(leaves, lambda: dict.fromkeys(leaves, torch.tensor(RATE)))
     optimiser.refresh()
-    for step in range(steps):
-        optimiser.step(gradients(), min(1.0, 1.3 * (1 - step / steps)) ** 2)
-    return average() - before
+    if not answers.pair.sampled:
+        for step in range(steps):
+            optimiser.step(gradients(), min(1.0, 1.3 * (1 - step / steps)) ** 2)
+        return average() - before
+
+    def mean_iterate(count: int, rate: float) -> list[Tensor]:
+        means = [torch.zeros_like(leaf) for leaf in moving]
+        for _ in range(count):
+            optimiser.step(gradients(), rate)
+            for mean, leaf in zip(means, moving, strict=True):
+                mean.add_(leaf.detach(), alpha=1 / count)
+        return means
+
+    def average_at(point: list[Tensor]) -> float:
+        for leaf, value in zip(moving, point, strict=True):
+            leaf.detach().copy_(value)
+        return average()
+
+    # Noisy gradients leave the mean of n iterates short of the best q by a multiple of 1/n, which is extrapolated away.
+    _, first, second = mean_iterate(steps // 5, 1.0), *(mean_iterate(2 * steps // 5, 0.5) for _ in range(2))
+    both = [(one + other) / 2 for one, other in zip(first, second, strict=True)]
+    return 2 * average_at(both) - (average_at(first) + average_at(second)) / 2 - before
 
 
 class _Offsets:

@@ -6,7 +6,7 @@ The kinds of term:
 - prior: log p of a latent;
 - divergence: a latent's share of KL(q ‖ p), in closed form or as log q − log p at the draw;
 - guide: log q of a drawn latent, for importance weights;
-- choice: log q of a listed latent's state;
+- choice: log q of a listed latent's state, as its weight; belief: the same as the guide gave it;
 - score: log q of a draw that no gradient passes through;
 - scale: what a listed latent's site is scaled by;
 - hint: log q of a known label, as if it were not known;
@@ -26,7 +26,7 @@ from torch import Tensor
 
 from ..planning.priors import log_prior_of
 from ..program import Role, Site
-from ..program.drawing import unclamped, value_shape
+from ..program.drawing import unclamped
 from .batches import Batch
 from .divergence import closed_form, is_point_mass
 from .layout import key_of
@@ -88,7 +88,6 @@ class Scorer:
             yield self._term("scale", site, torch.as_tensor(scale).expand(site.shape), entries=True, first=True)
         if guide is None:
             return
-        _require_same_shape(guide, site)
         log_q = guide.log_prob().expand(guide.shape)
         if site.name in self.guided:
             log_q = yield from self._choice(site, guide, log_q)
@@ -102,6 +101,7 @@ class Scorer:
 
     def _choice(self, site: Site, guide: Site, log_q: Tensor) -> Any:
         """The weight of a listed state. Where a label is known, the guide has no say."""
+        yield self._term("belief", site, log_q)
         log_q = unclamped(guide, log_q)
         if site.label is not None and site.seen is not None:
             if (blind := getattr(guide.distribution, "blind", None)) is not None:
@@ -207,14 +207,3 @@ def _mean(site: Site) -> Tensor:
     event_dim = int(coded) or len(site.distribution.event_shape)
     mean = site.pick(mean, event_dim)
     return mean[(None,) * (len(site.shape) + event_dim - mean.dim())]
-
-
-def _require_same_shape(guide: Site, site: Site) -> None:
-    if (
-        value_shape(guide) != value_shape(site)
-        or len(guide.shape) - guide.event_rank != len(site.shape) - site.event_rank
-    ):
-        raise ValueError(
-            f"site {site.name!r} has shape {value_shape(site)} in the model and {value_shape(guide)} in the guide, or "
-            "other event dimensions. Give it the same plates and the same `.to_event()` in both."
-        )

@@ -91,6 +91,15 @@ class Terms:
         ones = [Factor(torch.ones_like(self.grid.sum_to(f, key[0])), *key) for key, f in plates.items()]
         return self.expected(ones, scored=True)
 
+    def agreement(self) -> Total:
+        """E log q under the exact posterior of the listed latents. Unlike the ELBO, it corrects a q that is sure and wrong."""
+        joint = [factor.holding(factor.values.detach()) for factor in self.of("data", "prior")]
+        exact = {
+            name: logs.exp() for name, logs in self.grid.eliminate(joint, self.grid.latents, self.scales)[0].items()
+        }
+        logs = (factor.holding(factor.values.clamp(min=NEVER)) for factor in self.of("belief"))
+        return Total(*self.grid.by_row(self.grid.expect(factor, exact) for factor in logs))
+
     def log_prior(self) -> Tensor | None:
         """The log-density of the parameters under their priors."""
         return self.expected(self.of("penalty")).shared if self.of("penalty") else None

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..method import Options
 from ..program.modules import Buffers, module_mode
 from .ascent import Ascent, Schedule
 from .batches import Batcher, shuffled
 from .borrowed_loss import BorrowedLoss
-from .objective import Elbo, Judge, Objective
+from .objective import Elbo, Imitation, Judge, Objective
 from .optimisers import Adam, Borrowed, Optimiser
 from .pair import Pair
 from .probing import CHUNK_ENTRIES, row_entries
@@ -24,6 +25,8 @@ NETWORK_BATCH, WHOLE_UP_TO, PLAIN_BATCH = 128, 2048, 1024
 E_STEPS, TABLE_RATE = 3, 0.05
 # The most rows that a round is judged on.
 JUDGED_ROWS, JUDGED_ROWS_WITH_NETWORKS = 32_768, 2048
+# Observations of more than this size are out of reach of a network as it is initialised.
+LARGE_DATA = 10.0
 
 
 class Trainer:
@@ -92,8 +95,24 @@ class Trainer:
 
     def fit_guide(self, max_steps: int, tol: float, idle_rounds: int) -> None:
         """An E-step: climb in the guide's weights alone."""
-        objective = Elbo(self.pair, self.batcher, self.weights, self.of_guide, self.options.weights)
-        optimiser = self._optimiser(self.of_guide)
+        kind = Elbo if self.pair.sampled or self.by_turns else Imitation
+        self._fit_part(self.of_guide, kind, max_steps, tol, idle_rounds)
+
+    def fit_offsets(self, tol: float) -> None:
+        """Bring a decoder's last biases, and the model's scales, to data that are far from unit size.
+
+        Left to do that with all its weights, the network would saturate, and the latents would collapse.
+        """
+        parameters = {name: self.pair.parameters[name] for name in self.of_model}
+        in_modules = {name for name, item in parameters.items() if isinstance(item.leaf, torch.nn.Parameter)}
+        biases = [name for name in in_modules & self.rates.outermost if parameters[name].value.dim() < 2]
+        scales = [name for name, item in parameters.items() if item.constraint is constraints.positive]
+        if biases and self.rates.data_size > LARGE_DATA:
+            self._fit_part(sorted({*biases, *scales}), Elbo, 3000, tol, 2)
+
+    def _fit_part(self, names: list[str], kind: type[Elbo], max_steps: int, tol: float, idle_rounds: int) -> None:
+        objective = kind(self.pair, self.batcher, self.weights, names, self.options.weights)
+        optimiser = self._optimiser(names)
         ascent = Ascent(
             lambda rate: self._move(objective, optimiser, next(self._batches), rate),
             [optimiser],
@@ -122,7 +141,7 @@ class Trainer:
         leaves = {name: self.weights.leaves[name] for name in names}
         if borrow and self.options.optim is not None:
             return Borrowed(leaves, self.options.optim)
-        if self.by_turns and not borrow:  # a table is in units of the prior already
+        if self.by_turns and names == self.of_guide:  # a table is in units of the prior already
             return Adam(
                 leaves, lambda: {name: TABLE_RATE * leaf.detach().abs().clamp(min=1) for name, leaf in leaves.items()}
             )

@@ -91,7 +91,11 @@ class _Training:
         if not trainer.weights.leaves:
             return
         most = MAX_STEPS if options.max_steps is None else options.max_steps
-        with module_mode(True, *self.pair.owners), Progress("SVI", options.progress, options.max_steps) as progress:
+        with (
+            module_mode(True, *self.pair.owners),
+            holding.input_dropout(self.guide, trainer),
+            Progress("SVI", options.progress, options.max_steps) as progress,
+        ):
             self._start()
             idle_rounds = 3 if self.validating else 6
             self._ascend(Schedule(most, judge, self._tol, idle_rounds, options.kl_warmup, self._total_weight), progress)
@@ -144,6 +148,8 @@ class _Training:
         searched = starts.searched_by_em(self.layout, options)
         if searched is not None:
             trainer.weights.set(searched)
+        elif options.optim is None and options.max_steps != 0:
+            trainer.fit_offsets(10 * self._tol)
 
         def prepare() -> None:
             # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.

@@ -1,0 +1,99 @@
+"""The decomposition of the bound, against closed forms."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from torch.distributions import kl_divergence
+
+import pyro_em
+
+pytestmark = pytest.mark.usefixtures("float64")
+# The two factors are much alike, so the posterior is strongly correlated.
+LOADINGS = torch.tensor([[1.0, 0.9, 1.2, 0.5], [0.9, 1.1, 0.7, 0.8]], dtype=torch.float64)
+PRECISION = torch.eye(2) + LOADINGS @ LOADINGS.T
+
+
+def mixture(x):
+    mean = pyro.param("mean", torch.tensor([-1.0, 1.0]))
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Categorical(torch.tensor([0.4, 0.6])))
+        pyro.sample("x", dist.Normal(mean[z], 1.0), obs=x)
+
+
+def linear(x):
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        # The clamp never acts, but it keeps any exact method away.
+        pyro.sample("x", dist.Normal((z @ LOADINGS).clamp(-99, 99), 1.0).to_event(1), obs=x)
+
+
+def mean_field(x):
+    """The best mean-field q, but for a shift of its means."""
+    with pyro.plate("rows", len(x)):
+        loc = x @ LOADINGS.T @ PRECISION.inverse() + 0.2
+        pyro.sample("z", dist.Normal(loc, PRECISION.diag().rsqrt()).to_event(1))
+
+
+def fit(model, x, **options):
+    return pyro_em.fit(model, x, seed=0, progress=False, **options)
+
+
+def test_after_em_there_is_no_gap():
+    x, weights = torch.randn(50) * 2, torch.randint(1, 4, (50,)).double()
+    result = fit(mixture, x, weights=weights)
+    found, posterior = result.bound(), result.posterior()["z"]
+    prior_term = weights @ kl_divergence(posterior, dist.Categorical(torch.tensor([0.4, 0.6])))
+    reconstruction = weights @ (posterior.probs * dist.Normal(result.params["mean"], 1.0).log_prob(x[:, None])).sum(1)
+    assert found.exact and found.kl_gap == found.error == 0 and found.elbo == pytest.approx(result.log_likelihood)
+    assert (found.kl_prior, found.reconstruction) == pytest.approx((float(prior_term), float(reconstruction)))
+    assert found.kl_by_dimension["z"].item() == pytest.approx(float(prior_term / weights.sum()))
+
+
+def test_another_guide_is_lower_by_its_kl_from_the_posterior():
+    def guide(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("z", dist.Categorical(logits=x[:, None] * pyro.param("slopes", torch.zeros(2))))
+
+    x, slopes = torch.randn(50) * 2, torch.tensor([-0.2, 0.3])
+    pyro.param("slopes", slopes.clone())
+    result = fit(mixture, x)
+    found = result.bound(guide=guide)
+    gap = kl_divergence(dist.Categorical(logits=x[:, None] * slopes), result.posterior()["z"]).sum()
+    assert found.kl_gap == pytest.approx(float(gap)) and found.elbo_error == 0
+    assert found.family_gap < 0.01 * found.kl_gap  # a categorical for each row can be the posterior
+    assert result.bound(guide=result.guide).kl_gap == pytest.approx(0, abs=1e-8)
+
+
+def test_a_vaes_guide_can_be_measured_on_ems_fit():
+    x = torch.randn(50) * 2
+    exact, learned = fit(mixture, x), fit(mixture, x, inference="vae")
+    gap = kl_divergence(learned.posterior()["z"], exact.posterior()["z"]).sum()
+    assert exact.bound(guide=learned.guide).kl_gap == pytest.approx(float(gap), abs=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_importance_sampling_agrees_with_the_closed_form_within_its_error(seed):
+    torch.manual_seed(seed)
+    marginal = dist.MultivariateNormal(torch.zeros(4), LOADINGS.T @ LOADINGS + torch.eye(4))
+    x = marginal.sample((100,))
+    found = fit(linear, x, inference="vae", guide=mean_field).bound()
+    assert not found.exact and 0 < found.error < 0.6
+    assert abs(found.log_likelihood - marginal.log_prob(x).sum()) < 3 * found.error
+
+    family = 100 * (PRECISION.diag().log().sum() - PRECISION.logdet()) / 2
+    amortization = 100 * 0.2**2 * PRECISION.sum() / 2
+    assert found.family_gap == pytest.approx(float(family), rel=0.08)
+    assert found.amortization_gap == pytest.approx(float(amortization), rel=0.08)
+    q = pyro.poutine.trace(mean_field).get_trace(x).nodes["z"]["fn"].base_dist
+    by_dimension = kl_divergence(q, dist.Normal(0.0, 1.0))
+    torch.testing.assert_close(found.kl_by_dimension["z"], by_dimension.mean(0))
+    assert found.kl_prior == pytest.approx(float(by_dimension.sum()))
+    assert "an estimate" in str(found)
+
+
+def test_rows_in_many_chunks(monkeypatch):
+    x = torch.randn(300) * 2
+    whole = fit(mixture, x).bound()
+    monkeypatch.setattr("pyro_em.variational.probing.CHUNK_ENTRIES", 1000)
+    assert fit(mixture, x).bound().reconstruction == pytest.approx(whole.reconstruction)
