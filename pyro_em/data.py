@@ -29,7 +29,7 @@ def convert(value: Any, *, copy: bool = True) -> Any:
     if is_pandas(value):
         return _from_pandas(value)
     if isinstance(value, np.ma.MaskedArray):
-        return _from_array(value.astype(float).filled(np.nan), copy)
+        return _from_array(np.ma.filled(value.astype(float), np.nan), copy)
     if isinstance(value, np.ndarray):
         return _from_array(value, copy)
     if isinstance(value, list) and _holds_numbers(value):

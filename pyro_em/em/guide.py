@@ -47,7 +47,9 @@ class ExactGuide:
             fn = distribution(site, logits.to(dtype))
             own = len(_batch(site))
             if (lead := len(fn.batch_shape) - own) and own < rank:  # dimensions from outside lie left of every plate
-                fn = distribution(site, logits.to(dtype)[(*[slice(None)] * lead, *[None] * (rank - own))])
+                fn = distribution(
+                    site, logits.to(dtype).reshape(*logits.shape[:lead], *[1] * (rank - own), *logits.shape[lead:])
+                )
             if site.hidden or (site.label is not None and not site.split):
                 value = fn.sample()
             else:
@@ -76,7 +78,9 @@ def _sample(program: Program, site: Site, fn: Any) -> Tensor:
     """A sample statement in the plates of the model's, with its scale and mask, so that their densities cancel."""
 
     def for_batch(tensor: Tensor, extra: int = 0) -> Tensor:
-        return tensor[(..., *[0] * min(site.event_rank + extra, tensor.dim()))]
+        for _ in range(min(site.event_rank + extra, tensor.dim())):
+            tensor = tensor[..., 0]
+        return tensor
 
     mask = site.mask if isinstance(program.value(site.mask), Tensor) else None
     masks = [] if mask is None else [for_batch(mask)]

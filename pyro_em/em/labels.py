@@ -21,7 +21,7 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
     found, wanted = (plan.posterior_at(theta).log_marginals() for theta in (climb.theta[None], reference))
     orders: dict[Site, list[int]] = {}
     for group in _sharing_labels(plan):
-        order = _best_order(sum(_overlap(plan, latent, found[latent], wanted[latent]) for latent in group))
+        order = _best_order(np.sum([_overlap(plan, latent, found[latent], wanted[latent]) for latent in group], 0))
         orders |= dict.fromkeys(group, order)
     if all(order == sorted(order) for order in orders.values()):
         return None

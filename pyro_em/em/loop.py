@@ -18,7 +18,7 @@ DEFAULT_TOL = 1e-6
 DEFAULT_MAX_STEPS = 5000
 # The slowest direction may not have shown itself yet, so at least this many steps are assumed to remain.
 _LEAST_REMAINING = 50
-_LARGE_STATE = 4096  # beyond this many numbers, statistics are not kept for the history's sake
+_LARGE_STATE = 2048  # beyond this many numbers, statistics are not kept for the history's sake
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Update:
         self.rounding = found.rounding
         sharpness = found.sharpness.numpy()
         self.collapsed: list[int] = (sharpness > AT_FLOOR).sum(1).tolist()
-        self.below_floor: list[bool] = (sharpness > 1 + 1e-9).any(1).tolist()
+        self.below_floor = (sharpness > 1 + 1e-9).sum(1).tolist()
         closed = {block.cells: found.statistics[block.cells] for block in plan.blocks}
         self.bound = Bound(plan, theta, self.proposal, closed, found.objective + numeric_gain)
         self.points, images = plan.chart(torch.cat([theta, self.proposal])).numpy().reshape(2, *theta.shape)
@@ -109,7 +109,7 @@ class Climb:
 
     def move(self, update: Update, place: int, bound: Bound | None) -> None:
         """Take one θ of an update."""
-        if bound is not None and update.theta.shape[1] > _LARGE_STATE:
+        if bound is not None and update.theta.numel() > _LARGE_STATE:
             bound.values  # noqa: B018  # frees the statistics
         self.lines.append(Line(update.objective[place], update.log_likelihood[place], bound, self.place))
         self.update, self.place = update, place

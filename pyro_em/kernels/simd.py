@@ -132,14 +132,14 @@ def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, place: 
             offset = builder.add(first, builder.mul(gap, gap.type(number)))
             return _pointer(context, builder, kind, array, offset, ir.VectorType(_DOUBLE, LANES))
 
-        lines = [builder.load(line(source, *args[:3], number), align=8) for number in range(LANES)]
+        lines = [builder.load(line(source, args[0], args[1], args[2], number), align=8) for number in range(LANES)]
         half = LANES // 2
         masks = [[lane // 2 + side * half + lane % 2 * LANES for lane in range(LANES)] for side in (0, 1)]
         for _ in range(half.bit_length()):  # each round interleaves the first half of the lines with the second
             pairs = zip(lines[:half], lines[half:], strict=True)
             lines = [builder.shuffle_vector(a, b, ir.VectorType(_INT, LANES)(mask)) for a, b in pairs for mask in masks]
         for number, values in enumerate(lines):
-            builder.store(values, line(target, *args[3:], number), align=8)
+            builder.store(values, line(target, args[3], args[4], args[5], number), align=8)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), emit
 

@@ -1,6 +1,7 @@
 """Maximise one smooth function for each start, never taking a step that loses."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ _MOST_HALVINGS = 24
 _LONGEST_LOG_STEP = 10.0
 
 
-def gradient_of(output: Tensor, free: Tensor, **options: bool) -> Tensor:
+def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
     """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
     if not output.requires_grad:
         return torch.zeros_like(free)

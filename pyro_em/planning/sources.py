@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Protocol
 
 import torch
@@ -26,7 +26,7 @@ MOST_RUNS = 1024  # of a model that cannot be replayed, in one E-step
 class Source(Protocol):
     """Gives forms, and for each start how near they are to a collapse, where 1 is the floor."""
 
-    terms: Sequence[Term]
+    terms: list[Term]
 
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]: ...
 
@@ -54,8 +54,8 @@ class Arguments:
         self.cells = term.cells = Cells(shape, draft.width, family.quadratic)
         term.cell = None
         if family.has_floor and term.columns is not None:
-            values, weights, items = sample_of(term, term.columns, shape, draft.plate, draft.row_weights)
-            spread, floor = spread_and_floor(values, weights, bool(draft.matrix))
+            sample, weights, items = sample_of(term, term.columns, shape, draft.plate, draft.row_weights)
+            spread, floor = spread_and_floor(sample, weights, bool(draft.matrix))
             self.cells.floor = floor.clamp(max=1e-6 * spread).view(*items, -1)
         scale = list(draft.slots.values())[-1].value
         self.can_collapse = not family.has_floor or (

@@ -96,7 +96,7 @@ class Codes(Features):
         codes = sum(
             digits[:, digit :: self.digits] * digits.dtype.type(self.radix**digit) for digit in range(self.digits)
         )
-        firsts = np.arange(self.lines.start, self.lines.stop, self.radix**self.digits, np.uint32)
+        firsts = np.arange(self.lines.start, self.lines.stop, self.radix**self.digits, dtype=np.uint32)
         design.fill(design.codes, self.first_code, np.asarray(codes), firsts)
 
     def add_natural(self, form: Linear, natural: np.ndarray, table: np.ndarray) -> None:

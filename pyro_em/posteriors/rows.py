@@ -111,7 +111,7 @@ class Rows:
 
     def _prepare(self, forms: Forms, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, Any, Any]:
         """The kernel's natural parameters, its table of codes and its offsets."""
-        starts = max(len(part) for part in (*factors, *(forms[features.cells][0] for features in self.features)))
+        starts = max([*map(len, factors), *(len(forms[features.cells][0]) for features in self.features)])
         natural = np.zeros((starts, self.states, self.design.features))
         table = np.zeros((starts, self.states, self.categories)) if self.categories > 1 else None
         with np.errstate(all="ignore"):  # a wild extrapolation may overflow; its objective then rejects it

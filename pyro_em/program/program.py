@@ -247,7 +247,7 @@ def _used_gaps(program: Program) -> frozenset[str]:
 def holdings(item: Any, path: str = "") -> dict[str, Any]:
     """The tensors, plain values and types that make up a distribution, through its parts and transforms."""
     if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
-        parts = dict(enumerate(item))
+        parts: dict[Any, Any] = dict(enumerate(item))
     elif isinstance(item, torch.nn.Module):
         parts = dict(item.named_parameters())
     elif isinstance(item, torch.distributions.Distribution | torch.distributions.Transform):
