@@ -32,7 +32,8 @@ def make_model(latents):
 
 
 def show_digits(ax, pixels, title):
-    ax.imshow(pixels.view(4, 6, 28, 28).transpose(1, 2).reshape(4 * 28, 6 * 28), cmap="gray_r", vmin=0, vmax=1)
+    sheet = pixels.view(4, 6, 28, 28).transpose(1, 2).reshape(4 * 28, 6 * 28)
+    ax.imshow(sheet.numpy(), cmap="gray_r", vmin=0, vmax=1)
     ax.set(title=title, xticks=[], yticks=[])
 
 
@@ -42,7 +43,7 @@ def show_plane(ax, codes, labels):
     centred = codes - codes.mean(0)
     points = codes if flat else centred @ torch.linalg.svd(centred, full_matrices=False).Vh[:2].T
     for digit in range(10):
-        ax.scatter(*points[labels == digit].T, s=6, label=str(digit))
+        ax.scatter(*points[labels == digit].T.numpy(), s=6, label=str(digit))
     ax.set_title("Posterior means" + ("" if flat else ", first two principal components"))
     ax.legend(loc="center left", bbox_to_anchor=(1, 0.5), markerscale=2, frameon=False)
 

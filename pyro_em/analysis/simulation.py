@@ -73,7 +73,7 @@ def sample(
 
 
 def reconstruct(estimate: Estimate, args: tuple, model_kwargs: Mapping[str, Any] | None = None) -> dict[str, Tensor]:
-    """The expected observations given each row's posterior. For a Categorical site, the probability of each category."""
+    """The expected observations given each row's posterior. For a Categorical site, each category's probability."""
     with estimate.on(args, model_kwargs) as program, posterior_answers(estimate, program) as draws:
         means = [answers.reconstruct() for answers in draws]
     return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in means[0]}

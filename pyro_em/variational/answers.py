@@ -41,9 +41,9 @@ class Answers:
         return Batcher(self.layout, None) if whole else find_batcher(self.pair, self.values)
 
     def affordable(self, least: int, most: int, work: float = WORK, rows: int | None = None) -> int:
-        """How many passes over the data fit in the given work; 1 if nothing is random."""
+        """How many passes over the data, or over so many rows, fit in the given work."""
         each = self.grid.size * self.layout.network_weights + 300 * row_entries(self.pair)
-        each = each * (rows or self.layout.rows) + 1e6 * len(self.layout.sites)
+        each = each * (rows or self.layout.rows) + 10**6 * len(self.layout.sites)
         return int(min(max(work / each, least), most))
 
     def repeat(self, read: Reader, count: int, batch: Batch, **changes: Any) -> Iterator[Sequence[Tensor]]:

@@ -1,8 +1,9 @@
 """One of Pyro's own losses as the objective, run by Pyro's SVI on the real model and guide."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import pyro
@@ -15,57 +16,42 @@ from ..errors import DataError, IntractableError
 from ..planning.priors import Priors
 from ..program import Bound, Call, Role
 from ..program.scope import plates_indexed_by
-from .batches import Batch, Batcher
+from .batches import Batch
+from .objective import Objective
 from .pair import Pair
-from .weights import Weights
 
 
-class BorrowedLoss:
+@dataclass(eq=False)
+class BorrowedLoss(Objective):
     """The loss is taken on the batch as it is, and scaled up afterwards: a scale inside would temper an
     importance-weighted bound. The priors of the parameters stay outside it, to follow the same rule as under EM."""
 
-    def __init__(
-        self,
-        pair: Pair,
-        batcher: Batcher,
-        weights: Weights,
-        moving: Sequence[str],
-        frequencies: Tensor | None,
-        prior_weight: Tensor | None,
-        loss: Any,
-    ) -> None:
-        _require_usable(pair, loss, frequencies)
-        self.pair, self.batcher, self.weights, self.loss = pair, batcher, weights, loss
-        self.frequencies, self.prior_weight = frequencies, prior_weight
-        self.rows = pair.layout.rows if frequencies is None else int(frequencies.count_nonzero())
-        self._leaves = [weights.leaves[name] for name in moving]
-        self._outside = [site for site in pair.program.priors if site.name not in pair.spread]
-        self._priors = Priors(pair.program, self._outside)
+    loss: Any = None
 
-    def notice_changes(self) -> None:
-        pass
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_usable(self.pair, self.loss, self.frequencies)
+        self._outside = [site for site in self.pair.program.priors if site.name not in self.pair.spread]
+        self._priors = Priors(self.pair.program, self._outside)
 
     def gradients(self, *rows: Tensor) -> list[Tensor]:
         batch = self.batcher(*rows)
-        for leaf in self._leaves:
+        for leaf in self.leaves:
             leaf.grad = None
         with self._svi(batch, self.prior_weight) as svi:
-            bound = -float(torch.as_tensor(svi.loss_and_grads(svi.model, svi.guide)).detach()) * self._inflation(batch)
+            bound = -float(torch.as_tensor(svi.loss_and_grads(svi.model, svi.guide)).detach()) * self.inflation(batch)
         log_prior = self._log_prior()
         if log_prior.requires_grad:
-            (-log_prior / self._inflation(batch)).backward()
-        slopes = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self._leaves)
-        return [torch.tensor(bound), log_prior.detach(), *(-self._inflation(batch) * slope for slope in slopes)]
+            (-log_prior / self.inflation(batch)).backward()
+        slopes = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self.leaves)
+        return [torch.tensor(bound), log_prior.detach(), *(-self.inflation(batch) * slope for slope in slopes)]
 
     def estimate(self, batch: Batch) -> float:
         with torch.no_grad(), self._svi(batch, None) as svi:
-            return -svi.evaluate_loss() * self._inflation(batch) + float(self._log_prior())
+            return -svi.evaluate_loss() * self.inflation(batch) + float(self._log_prior())
 
     def _log_prior(self) -> Tensor:
         return self._priors({name: value[None] for name, value in self.weights.values().items()})[0]
-
-    def _inflation(self, batch: Batch) -> float:
-        return 1.0 if batch.rows is None else self.rows / len(batch.rows)
 
     @contextmanager
     def _svi(self, batch: Batch, prior_weight: Tensor | None) -> Iterator[SVI]:
@@ -100,10 +86,8 @@ class _Scales(Messenger):
     def __init__(self, owner: BorrowedLoss, batch: Batch, inflation: float, prior_weight: Tensor | None) -> None:
         super().__init__()
         self.layout, self.inflation, self.prior_weight = owner.pair.layout, inflation, prior_weight
-        self.share = 1 / owner._inflation(batch)
-        self.frequencies = owner.frequencies
-        if self.frequencies is not None and batch.rows is not None:
-            self.frequencies = self.frequencies[batch.rows]
+        self.share = 1 / owner.inflation(batch)
+        self.frequencies = owner.frequencies_of(batch)
 
     def _pyro_sample(self, msg: dict) -> None:
         plate, known = self.layout.plate, self.layout.sites.get((msg["name"], False))

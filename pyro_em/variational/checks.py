@@ -46,8 +46,8 @@ def _fault(terms: Terms, batch: Batch) -> str:
             )
         latents = ", ".join(repr(site.name) for site in terms.grid.guided)
         return (
-            f"site {name!r} is impossible{where} under a state of {latents} to which the guide gives mass, so the ELBO "
-            "is -inf. Give that state probability 0 in the guide (a logit of -inf), or leave `guide` out to have one built."
+            f"site {name!r} is impossible{where} under a state of {latents} to which the guide gives mass, so the "
+            "ELBO is -inf. Give that state probability 0 in the guide (a logit of -inf), or leave `guide` out."
         )
     return "the ELBO is not finite at the initial values"
 
@@ -63,8 +63,8 @@ def collapse_warnings(pair: Pair, values: Mapping[str, Tensor], batcher: Batcher
         terms = pair.evaluate(values, batcher(sample), Way(Wanted.DIMENSIONS))
     tables = {name: pair.grid.expect(factor, terms.weights).values for name, factor in terms.divergences.items()}
     return [
-        f"posterior collapse at site {name!r}: the guide is within {COLLAPSED} nats of the prior in every dimension, so "
-        "the latent says nothing about a row. Try `kl_warmup=`, more `starts`, or a narrower likelihood."
+        f"posterior collapse at site {name!r}: the guide is within {COLLAPSED} nats of the prior in every dimension, "
+        "so the latent says nothing about a row. Try `kl_warmup=`, more `starts`, or a narrower likelihood."
         for name in local
         if name in tables and tables[name].flatten(0, -2).mean(0).abs().max() < COLLAPSED
     ]

@@ -22,7 +22,7 @@ class Likelihood(NamedTuple):
     drift: Tensor
 
     def error(self, frequencies: Tensor) -> float:
-        """The Monte Carlo error of the total. The drift stands for the bias that is left, which does not average out."""
+        """The Monte Carlo error of the total. The drift stands for the remaining bias, which does not average out."""
         variance, drift = (part.nan_to_num(0.0, 0.0, 0.0) for part in (self.variance, self.drift))
         return math.sqrt(float(frequencies.square() @ variance + (frequencies @ drift) ** 2))
 

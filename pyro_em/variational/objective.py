@@ -1,8 +1,9 @@
 """The ELBO of a pair and its gradient, with Pyro's handlers out of the loop."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,47 +22,58 @@ SCORED_DRAWS = 2000
 CORRECTION = 0.1
 
 
-class Objective(Protocol):
+@dataclass(eq=False)
+class Objective(ABC):
     """What is climbed, on the scale of the whole data."""
 
+    pair: Pair
+    batcher: Batcher
+    weights: Weights
+    moving: Sequence[str]  # the leaves whose gradient is wanted
+    frequencies: Tensor | None = None  # of the rows
+    prior_weight: Tensor | None = None  # multiplies the prior term in the gradient, and may change in place
+
+    def __post_init__(self) -> None:
+        self.leaves = [self.weights.leaves[name] for name in self.moving]
+        self.rows = self.pair.layout.rows if self.frequencies is None else int(self.frequencies.count_nonzero())
+
+    @abstractmethod
     def gradients(self, *rows: Tensor) -> Sequence[Tensor]:
         """On some rows, or all: the bound, the log prior, then the gradient of their sum for each leaf that moves."""
 
+    @abstractmethod
     def estimate(self, batch: Batch) -> float:
         """The bound plus the log prior, from one batch."""
 
-    def notice_changes(self) -> None:
+    def notice_changes(self) -> None:  # noqa: B027
         """Look again at the user's callables, which a callback may have changed."""
 
+    def inflation(self, batch: Batch) -> float:
+        """What a batch's rows are multiplied by to stand for all."""
+        return 1.0 if batch.rows is None else self.rows / len(batch.rows)
 
-class Elbo:
-    """Reparameterised where it can be, with listed states summed and KL terms in closed form where they exist.
+    def frequencies_of(self, batch: Batch) -> Tensor | None:
+        return self.frequencies if self.frequencies is None or batch.rows is None else self.frequencies[batch.rows]
 
-    `frequencies` weighs the rows. `prior_weight`, if given, multiplies the prior term in the gradient, and may change.
-    """
 
-    def __init__(
-        self,
-        pair: Pair,
-        batcher: Batcher,
-        weights: Weights,
-        moving: Sequence[str],
-        frequencies: Tensor | None = None,
-        prior_weight: Tensor | None = None,
-    ) -> None:
-        self.pair, self.batcher, self.weights, self.prior_weight = pair, batcher, weights, prior_weight
-        self.frequencies = None if frequencies is None else frequencies.to(pair.dtype)
-        self.rows = pair.layout.rows if frequencies is None else int(frequencies.count_nonzero())
+class Elbo(Objective):
+    """Reparameterised where it can be, with listed states summed and KL terms in closed form where they exist."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        pair = self.pair
         # The ELBO has no gradient where q is sure of a wrong state. A pull to the exact posterior frees such rows, and
         # costs nothing with a guide that can reach it.
         self.corrects = pair.proposal.owner is None and bool(pair.grid.guided) and not pair.sampled
-        self._leaves = [weights.leaves[name] for name in moving]
-        state = [*weights.state, *([] if prior_weight is None else [prior_weight])]
-        self.gradients = Captured(self._gradients, state, pair.owners)
+        state = [*self.weights.state, *([] if self.prior_weight is None else [self.prior_weight])]
+        self.captured = Captured(self._gradients, state, pair.owners)
         self._estimates: dict[int, tuple[Batch, Captured]] = {}
 
+    def gradients(self, *rows: Tensor) -> Sequence[Tensor]:
+        return self.captured(*rows)
+
     def notice_changes(self) -> None:
-        for captured in (self.gradients, *(captured for _, captured in self._estimates.values())):
+        for captured in (self.captured, *(captured for _, captured in self._estimates.values())):
             captured.notice_changes()
 
     def estimate(self, batch: Batch) -> float:
@@ -87,7 +99,7 @@ class Elbo:
         if self.corrects:
             hints.append(CORRECTION * self._total(terms.agreement(), batch))
         surrogate = added([surrogate, *hints, *([] if log_prior is None else [log_prior])])
-        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, self._leaves)]
+        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, self.leaves)]
 
     def _with_baseline(self, draws: list[Terms], batch: Batch) -> tuple[Tensor, Tensor]:
         """For draws that pass no gradient: the score-function estimate, in which each draw is the other's baseline."""
@@ -101,11 +113,8 @@ class Elbo:
         return added(self._total(terms.bound(), batch) for terms in draws) / 2, added(parts) / 2
 
     def _total(self, total: Total, batch: Batch) -> Tensor:
-        inflation = 1.0 if batch.rows is None else self.rows / len(batch.rows)
-        if self.frequencies is None:
-            return total.over(inflation)
-        frequencies = self.frequencies if batch.rows is None else self.frequencies[batch.rows]
-        return total.over(frequencies * inflation)
+        frequencies, inflation = self.frequencies_of(batch), self.inflation(batch)
+        return total.over(inflation if frequencies is None else frequencies.to(self.pair.dtype) * inflation)
 
 
 class Imitation(Elbo):
@@ -114,7 +123,7 @@ class Imitation(Elbo):
     def _gradients(self, *rows: Tensor) -> list[Tensor]:
         batch = self.batcher(*rows)
         agreement = self._total(self.pair.evaluate(self.weights.values(), batch).agreement(), batch)
-        return [torch.zeros(()), torch.zeros(()), *gradients_of(agreement, self._leaves)]
+        return [torch.zeros(()), torch.zeros(()), *gradients_of(agreement, self.leaves)]
 
 
 def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:

@@ -42,7 +42,8 @@ def widen(site: Site, share: float) -> None:
 
     `share` is the probability of a draw from the tails.
     """
-    distribution, transforms = expanded(site), []
+    distribution: Any = expanded(site)
+    transforms = []
     rank = site.event_rank + len(distribution.event_shape)
     shape = site.shape[: len(site.shape) - site.event_rank]
     if isinstance(distribution, TransformedDistribution):

@@ -176,7 +176,8 @@ def _aligned(weight: Any, extra: int) -> Any:
     """A mask or a scale, for a log-density that has `extra` more dimensions of `to_event`, or fewer."""
     if not isinstance(weight, Tensor) or not extra:
         return weight
-    return weight[(..., *[None] * extra)] if extra > 0 else weight[(..., *[0] * min(-extra, weight.dim()))]
+    index: list[Any] = [None] * extra if extra > 0 else [0] * min(-extra, weight.dim())
+    return weight[(..., *index)]
 
 
 def _by_place(site: Site, tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Where SVI starts."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -42,7 +43,8 @@ def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None
 def keep_best_start(trainer: Trainer, count: int, prepare: Callable[[], None]) -> None:
     """Run the given start and some random ones briefly, and leave the weights where the best of them got."""
     weights, judge = trainer.weights, trainer.judge()
-    origin, results = weights.snapshot(), []
+    origin = best = weights.snapshot()
+    best_score = -math.inf
     for start in range(count):
         weights.restore(origin)
         if start:
@@ -51,8 +53,9 @@ def keep_best_start(trainer: Trainer, count: int, prepare: Callable[[], None]) -
         ascent = trainer.ascent(Schedule(TRIAL_STEPS, judge), lambda: None)
         ascent.run()
         ascent.finish()
-        results = [max([*results, (ascent.best_score, weights.snapshot())], key=lambda result: result[0])]
-    weights.restore(results[0][1])
+        if ascent.best_score > best_score:
+            best, best_score = weights.snapshot(), ascent.best_score
+    weights.restore(best)
 
 
 def _scatter(trainer: Trainer) -> None:

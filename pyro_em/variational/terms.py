@@ -92,7 +92,7 @@ class Terms:
         return self.expected(ones, scored=True)
 
     def agreement(self) -> Total:
-        """E log q under the exact posterior of the listed latents. Unlike the ELBO, it corrects a q that is sure and wrong."""
+        """E log q under the exact posterior. Unlike the ELBO, it corrects a q that is sure and wrong."""
         joint = [factor.holding(factor.values.detach()) for factor in self.of("data", "prior")]
         exact = {
             name: logs.exp() for name, logs in self.grid.eliminate(joint, self.grid.latents, self.scales)[0].items()

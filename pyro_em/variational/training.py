@@ -84,6 +84,7 @@ class _Training:
         borrowed = holding.may_overfit(trainer, options)
         held_out = holding.DEFAULT_SHARE if borrowed else options.held_out
         self.validating = held_out is not None
+        judge: Callable[[], float] | None
         if held_out is not None:
             judge = holding.held_out_judge(trainer, self.guide, held_out)
         else:

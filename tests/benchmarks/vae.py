@@ -60,7 +60,7 @@ def pixels(columns: int) -> torch.Tensor:
 
 
 def main() -> None:
-    """Print the time of a step. Ours is a whole call of `fit` over its steps, and then that less a call's fixed cost."""
+    """Print the time of a step. Ours is a whole call of `fit` over its steps, then that less its fixed cost."""
     print(
         "| VAE step, batch 128 | Pyro SVI | pyro_em, whole call | Ratio | pyro_em, each further step | Ratio | Target |"
     )
@@ -108,7 +108,7 @@ def held_out(epochs: int = 150, seed: int = 0) -> None:
     )
     best = max(range(epochs), key=curve.__getitem__)
     print("| Held-out ELBO of a digit | Steps | Pyro SVI | pyro_em |\n|---|---|---|---|")
-    for epoch in (20, best + 1):
+    for epoch in (20, best + 1, epochs):
         steps = epoch * (len(train) // BATCH)
         for label, options in ("Pyro's Adam", {"optim": pyro.optim.Adam({"lr": 1e-3})}), ("default optimiser", {}):
             fit = our_loop(fresh(), train, steps, seed=seed, **options)

@@ -52,7 +52,7 @@ def assert_same_as_pyro(model, guide, x, loss, replayed=True):
         assert float(bound) == pytest.approx(4 * expected, rel=1e-10)
         for gradient, slope in zip(gradients, slopes, strict=True):
             torch.testing.assert_close(gradient, 4 * slope, rtol=1e-8, atol=1e-9)
-    assert objective.gradients.dynamic != replayed
+    assert objective.captured.dynamic != replayed
 
 
 def class_guide(x):
