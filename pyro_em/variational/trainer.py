@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..method import Options
-from ..program.modules import Buffers, module_mode
+from ..program.modules import Buffers
 from .ascent import Ascent, Schedule
 from .batches import Batcher, shuffled
 from .borrowed_loss import BorrowedLoss
@@ -119,8 +119,7 @@ class Trainer:
             self.weights,
             Schedule(max_steps, self.judge(), tol, idle_rounds),
         )
-        with module_mode(True, *self.pair.owners):
-            ascent.run()
+        ascent.run()
         ascent.finish()
 
     def _move(self, objective: Objective, optimiser: Optimiser, rows: tuple, rate: float) -> bool:

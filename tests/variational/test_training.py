@@ -287,6 +287,8 @@ def test_the_state_restores_without_pickled_code(kind):
     estimate, file = fit._estimate, io.BytesIO()
     torch.save(estimate.outcome.approximation.state(), file)
     expected = fit.posterior()["z"].mean, fit.score(pointwise=True)
+    fit.posterior(x[:1])  # under variational EM a new row is optimised, which must leave batch norm's statistics alone
+    torch.testing.assert_close(fit.score(pointwise=True), expected[1])
     pair.decoder[1].running_mean += 1
     state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     restored = Approximation.restore(state, estimate.program, estimate.params, guide)
