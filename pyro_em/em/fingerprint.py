@@ -11,7 +11,7 @@ from ..kernels import threads
 from ..kernels.checksum import checksum
 from ..planning import Plan
 from ..program import Call, Node, Program
-from ..program.program import holdings
+from ..program.sites import holdings
 
 _PLAIN = {int, float, bool, str, type(None), torch.Size}
 

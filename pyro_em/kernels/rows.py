@@ -179,8 +179,9 @@ def e_step(
             store(likelihood, tops + place, full(0.0, TILE))
             store(likelihood, masses + place, full(1.0, TILE))
         for tile in range(block, end):
+            _score(columns[tile], pairs[:features], natural, scratch[tile - block])
+        for tile in range(block, end):
             scores, row = scratch[tile - block], tile * TILE
-            _score(columns[tile], pairs[:features], natural, scores)
             if codes.shape[1]:
                 _score_codes(codes[tile], table, scores)
             for state in range(len(offsets)):

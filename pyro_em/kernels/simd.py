@@ -167,10 +167,13 @@ def _exp_series() -> list[float]:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
-    result = _constant(x.type, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = builder.fadd(builder.fmul(result, x, flags=_CONTRACT), _constant(x.type, coefficient), flags=_CONTRACT)
-    return result
+    """Estrin's scheme, whose chains of dependent operations are short."""
+    terms = [_constant(x.type, coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        highs = [builder.fmul(high, x, flags=_CONTRACT) for high in terms[1::2]]
+        pairs = [builder.fadd(low, high, flags=_CONTRACT) for low, high in zip(terms[::2], highs, strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], builder.fmul(x, x)
+    return terms[0]
 
 
 @intrinsic

@@ -34,9 +34,9 @@ def make_plan(program: Program, weights: Tensor | None = None, general: bool = F
                 name, how = next(iter(program.tape.escaped.items()))
                 reason = f"the model takes {name!r} into Python, by `{how}`"
                 continue
-            try:
+            try:  # recording a `log_prob` may reveal further escapes
                 plan = build(program, rows, reason)
-                if (site := disagreement(plan)) is None and not (program.tape.escaped and build is not _from_reruns):
+                if (site := disagreement(plan)) is None and (build is _from_reruns or not program.tape.escaped):
                     return plan
                 reason = f"a faster plan differed from the model's own log_prob near site {site!r}"
             except RuntimeError as error:

@@ -5,7 +5,7 @@ from torch.distributions import biject_to
 
 from ..families import REGRESSION
 from ..program import Parameter, Program
-from .newton import gradient_of
+from .gradient_steps import gradient_of
 from .packing import Packing
 from .plan import Plan
 from .sources import Density

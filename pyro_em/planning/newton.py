@@ -1,33 +1,16 @@
 """Maximise one smooth function for each start, never taking a step that loses."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-Objective = Callable[[Tensor], Tensor]  # (starts, size) to (starts,), each start on its own
+from .gradient_steps import Objective, by_signs, derivatives, quasi_newton
+
 MOST_FOR_NEWTON = 150  # coordinates; beyond this a Hessian costs more than it saves
 _MOST_ITERATIONS = 60
 _MOST_HALVINGS = 24
 _LONGEST_LOG_STEP = 10.0
-
-
-def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
-    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
-    if not output.requires_grad:
-        return torch.zeros_like(free)
-    return torch.autograd.grad(output.sum(), free, materialize_grads=True, **options)[0].nan_to_num(0, 0, 0)
-
-
-def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The value, the gradient and, if asked, minus the Hessian."""
-    with torch.enable_grad():
-        free = free.detach().requires_grad_()
-        value = objective(free)
-        gradient = gradient_of(value, free, create_graph=second)
-        lines = [gradient_of(entry, free, retain_graph=True) for entry in gradient.unbind(1)] if second else []
-    return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
 
 
 def _inverse(curvature: Tensor, damping: Tensor) -> Tensor:
@@ -53,7 +36,7 @@ class Newton:
     ) -> tuple[Tensor, Tensor]:
         """The new point and the gain. Unless `thorough`, one step that goes as predicted is enough."""
         if free.shape[1] > MOST_FOR_NEWTON:
-            return _quasi_newton(objective, free, 200 if thorough else 20)
+            return quasi_newton(objective, free, 300 if thorough else 40)
         stale = thorough or not lanes or not self._inverses.keys() >= set(lanes)
         inverse = None if stale else torch.stack([self._inverses[lane] for lane in lanes])
         gained = torch.zeros(len(free), dtype=free.dtype)
@@ -71,6 +54,10 @@ class Newton:
             slope, rounding = (step * gradient).sum(1), 2e-15 * (value.abs() + 1)
             free, gain = _backtrack(objective, free, step, value, slope, rounding)
             gained += gain
+            if curvature is not None and _is_stuck(curvature, gradient, slope * active, gain, value):
+                free, gain = by_signs(objective, free, 300 if thorough else 60)
+                self._inverses.clear()
+                return free, gained + gain
             surprised = (2 * gain - slope).abs() > 0.2 * slope + 100 * rounding
             active = slope > 10 * rounding if thorough else surprised
             active &= (gain > 0) | (not stale)
@@ -78,6 +65,13 @@ class Newton:
                 break
             stale = True
         return free, gained
+
+
+def _is_stuck(curvature: Tensor, gradient: Tensor, slope: Tensor, gain: Tensor, value: Tensor) -> bool:
+    """Whether some start is on a straight slope or at a kink, as under a Laplace, where curvature is no guide."""
+    straight = ((curvature.diagonal(0, -2, -1) == 0) & (gradient.abs() > 1e-10)).any(1)
+    blocked = (slope > 1e-9 * (value.abs() + 1)) & (gain < 1e-5 * slope)
+    return bool((value.isfinite() & (straight | blocked)).any())
 
 
 def _backtrack(
@@ -95,27 +89,3 @@ def _backtrack(
         free, gain = torch.where(good[:, None], trial, free), torch.where(good, change, gain)
         waiting &= ~good
     return free, gain
-
-
-def _quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
-    """L-BFGS on the sum over the starts; a start that it leaves worse off stays where it was."""
-    from scipy.optimize import minimize
-
-    before = objective(free)
-
-    def loss(flat: object) -> tuple[float, object]:
-        value, gradient, _ = derivatives(objective, torch.as_tensor(flat).view(free.shape), second=False)
-        change = torch.where(before.isfinite(), value - before, 0).sum()
-        # The line search needs a finite value to retreat from.
-        return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -gradient.flatten().numpy()
-
-    found = minimize(
-        loss,
-        free.flatten().numpy(),
-        jac=True,
-        method="L-BFGS-B",
-        options={"maxiter": iterations, "ftol": 1e-13, "gtol": 0},
-    )
-    trial = torch.from_numpy(found.x).view(free.shape)
-    gain = objective(trial) - before
-    return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)

@@ -1,8 +1,9 @@
 """Read a Pyro model into sites and dataflow. This is the only package that touches Pyro's private fields."""
 
 from .binding import Bound
-from .graph import Node, Replay, Value, ancestors, inputs_of
-from .program import Program, Unit, connected, record
+from .graph import Node, Replay, Value, ancestors, connected, inputs_of
+from .program import Program, Unit
+from .recording import record
 from .run import Call, Reading
 from .scope import default_dtype, isolated
 from .sites import MOST_STATES, Parameter, Plate, Role, Site

@@ -121,3 +121,22 @@ class Replay:
             return [result if keep else result[:1] for result, keep in zip(results, varies, strict=True)]
 
         return nest(0, {})
+
+
+def connected(links: Mapping[Any, Sequence]) -> list[list]:
+    """Group the keys that share a link, directly or through others, keeping their order."""
+    parent: dict[Any, Any] = {}
+
+    def root(item: Any) -> Any:
+        while parent.setdefault(item, item) != item:
+            parent[item] = parent[parent[item]]
+            item = parent[item]
+        return item
+
+    for key, shared in links.items():
+        for link in shared:
+            parent[root(("link", link))] = root(("key", key))
+    groups: dict[Any, list] = {}
+    for key in links:
+        groups.setdefault(root(("key", key)), []).append(key)
+    return list(groups.values())

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..data import TextError, convert
 from ..errors import DataError
-from .program import Program, record
+from .program import Program
+from .recording import record
 from .run import Call, Reading
 from .sites import MOST_STATES, Role, Site
 

@@ -1,7 +1,6 @@
 """A model, read once: its sites, its parameters and the dataflow between them."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,14 +10,11 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import DataError
 from .casting import Casting
-from .graph import Replay, Value, inputs_of
-from .roles import reasons_to_integrate
-from .run import GAPS, Call, Reading, Run
-from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
+from .graph import Replay, Value, connected, inputs_of
+from .run import Call, Reading, Run
+from .sites import MOST_STATES, Parameter, Plate, Role, Site, holdings
 from .tape import Tape
-from .validation import validate
 
 
 @dataclass(frozen=True)
@@ -198,83 +194,3 @@ class Program:
         """Words for the arguments that hold NaN."""
         names = [name for name, item in self.named_arguments.items() if isinstance(item, Tensor) and item.isnan().any()]
         return "from " + " or ".join(map(repr, names)) if names else None
-
-
-def record(
-    call: Call, reading: Reading | None = None, roles: Mapping[str, str] | None = None, strict: bool = True
-) -> Program:
-    """Read a model: settle each site's role, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
-    reading = replace(reading or Reading(), gappy=None, labels=frozenset(), padded=frozenset())
-    program = Program(call, reading)
-    reasons = reasons_to_integrate(program)
-    continuous = {site.name for site in program.sites if site.role is Role.INTEGRATED}
-    for name, role in (roles or {}).items():
-        if (strict and name not in continuous | reading.modes) or role not in ("mode", "integrate"):
-            raise ValueError(
-                f"roles={{{name!r}: {role!r}}}: give 'mode' or 'integrate' for a continuous latent site; "
-                f"this model has {sorted(continuous) or 'none'}"
-            )
-        if role == "mode":
-            reasons.pop(name, None)
-        else:
-            reasons[name] = "is marked 'integrate' in `roles`"
-    modes, labels = continuous - reasons.keys(), _used_gaps(program)
-    if modes or labels:
-        known = {**reading.parameters, **program.parameters}
-        program = Program(call, replace(reading, parameters=known, modes=reading.modes | modes, labels=labels))
-    if padded := validate(program):
-        program = Program(call, replace(program.reading, padded=padded, gappy=None))
-        validate(program)
-    program.reasons = reasons
-    return program
-
-
-def _used_gaps(program: Program) -> frozenset[str]:
-    """The partly observed sites whose value the model goes on to use. They become latents with known entries."""
-    gappy = [site for site in program.sites if site.present is not None]
-    used = frozenset().union(program.tape.escaped, *map(program.inputs, program.sites)) if gappy else frozenset()
-    labels = [site for site in gappy if site.name + GAPS in used]
-    for site in labels:
-        if not support_of(site.distribution).is_discrete or not math.isfinite(site.num_states):
-            raise DataError(
-                site.name,
-                "some values are missing, and a later site uses them as a covariate. "
-                "Only a site with a finite list of states can be used so: drop those rows, or fill them in.",
-            )
-    return frozenset(site.name for site in labels)
-
-
-def holdings(item: Any, path: str = "") -> dict[str, Any]:
-    """The tensors, plain values and types that make up a distribution, through its parts and transforms."""
-    if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
-        parts: dict[Any, Any] = dict(enumerate(item))
-    elif isinstance(item, torch.nn.Module):
-        parts = dict(item.named_parameters())
-    elif isinstance(item, torch.distributions.Distribution | torch.distributions.Transform):
-        inverse = isinstance(item, torch.distributions.transforms._InverseTransform)
-        parts = {key: part for key, part in vars(item).items() if key != "_cached_x_y" and (inverse or key != "_inv")}
-    else:
-        return {path: item}
-    found = {f"{path}.type": type(item)}
-    for key, part in parts.items():
-        found |= holdings(part, f"{path}.{key}" if path else str(key))
-    return found
-
-
-def connected(links: Mapping[Any, Sequence]) -> list[list]:
-    """Group the keys that share a link, directly or through others, keeping their order."""
-    parent: dict[Any, Any] = {}
-
-    def root(item: Any) -> Any:
-        while parent.setdefault(item, item) != item:
-            parent[item] = parent[parent[item]]
-            item = parent[item]
-        return item
-
-    for key, shared in links.items():
-        for link in shared:
-            parent[root(("link", link))] = root(("key", key))
-    groups: dict[Any, list] = {}
-    for key in links:
-        groups.setdefault(root(("key", key)), []).append(key)
-    return list(groups.values())

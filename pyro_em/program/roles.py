@@ -1,17 +1,13 @@
 """Decide which continuous latents are parameters with a prior, and which must be integrated out."""
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 from torch.distributions import constraints
 
 from . import operations
 from .graph import Node, ancestors, inputs_of, leaves
+from .program import Program
 from .sites import Role, Site, base_constraint, support_of
-
-if TYPE_CHECKING:
-    from .program import Program
 
 _SELECTS = operations.VIEWS | operations.BROADCASTS | operations.COPIES
 _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
@@ -19,7 +15,7 @@ _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
 _FEW_ROWS = 12
 
 
-def reasons_to_integrate(program: "Program") -> dict[str, str]:
+def reasons_to_integrate(program: Program) -> dict[str, str]:
     """For each continuous latent that must not be maximised, why. The joint mode would send its variance to 0."""
     latents = {site.name: site for site in program.sites if site.role is Role.INTEGRATED}
     if not latents:
@@ -56,9 +52,7 @@ def _is_real(site: Site) -> bool:
     return base_constraint(support_of(site.distribution)) is constraints.real
 
 
-def _uses(
-    program: "Program", observed: list[Site], rows: set[int], scales: set[str]
-) -> tuple[set[str], dict[str, str]]:
+def _uses(program: Program, observed: list[Site], rows: set[int], scales: set[str]) -> tuple[set[str], dict[str, str]]:
     """The inputs that a data column indexes, and those that a fitted scale multiplies."""
     picked: set[str] = set()
     multiplied: dict[str, str] = {}

@@ -1,16 +1,13 @@
 """Run a model once, and collect its parameters and sites."""
 
 import functools
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyro
-import pyro.distributions as dist
 import torch
-from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import constraints, transform_to
@@ -20,7 +17,11 @@ from ..errors import DataError
 from .casting import Casting
 from .scope import plates_indexed_by, unhandled, whole_statements
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
-from .tape import Tape, broadcast_shape, compact
+from .statements import append_dims, describe, peel
+from .tape import Tape, compact
+from .values import some_value, typical_value
+
+GAPS = " (gaps)"  # after a site's name: the input that stands for its partly missing value
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,7 @@ class Run(Messenger):
         value = msg["value"]
         if value is not None and not isinstance(value, Tensor):
             value = torch.as_tensor(convert(value))
-        site = _describe(msg, value)
+        site = describe(msg, value)
         self.sites.append(site)
         msg["value"] = self._draw(site) if value is None else self._observe(site, msg["infer"].get("obs_mask"))
         msg["done"] = True
@@ -172,14 +173,16 @@ class Run(Messenger):
             if site.name in self.reading.modes:
                 site.role = Role.MODE
                 known = self.reading.parameters.get(site.name)
-                site.value = self._adopt(known or Parameter(site.name, _typical(site, shape, self.mode.dtype), support))
+                site.value = self._adopt(
+                    known or Parameter(site.name, typical_value(site, shape, self.mode.dtype), support)
+                )
             elif site.name in self.latents:
                 site.value = self.latents[site.name].expand(shape)
             elif site.role is Role.SUMMED and site.num_states <= MOST_STATES:
                 site.value = self._input(site.name, site.spread(site.states[:1])[0], shape)
             else:
                 batch = len(site.shape) - site.event_rank
-                one = _inside(site.distribution, self.mode.dtype).expand(shape)[(slice(1),) * batch]
+                one = some_value(site.distribution, self.mode.dtype).expand(shape)[(slice(1),) * batch]
                 site.value = self._input(site.name, one.contiguous(), shape)
         return site.value
 
@@ -198,10 +201,10 @@ class Run(Messenger):
                 obs_mask = obs_mask.bool()[(..., *[None] * (site.event_rank + event_dim))]
                 site.present = obs_mask if site.present is None else obs_mask & site.present
             if site.name in self.reading.padded:
-                kept = _append_dims(site.mask, event_dim)
+                kept = append_dims(site.mask, event_dim)
                 site.present = kept if site.present is None else kept & site.present
             if site.present is not None:
-                inside = _inside(base, self.mode.dtype)
+                inside = some_value(base, self.mode.dtype)
                 filler = compact(inside).flatten()[0] if not event_dim else inside[(0,) * (inside.dim() - event_dim)]
         if site.present is not None:
             value = torch.where(site.present, value, filler.to(value.dtype))
@@ -225,14 +228,11 @@ class Run(Messenger):
         hidden = replace(site, distribution=mixture.mixture_distribution, mask=None, hidden=True)
         self.sites.insert(-1, hidden)
         site.component = self._draw(hidden)
-        site.distribution, site.mask, rank = _peel(mixture.component_distribution, site.mask, 0)
+        site.distribution, site.mask, rank = peel(mixture.component_distribution, site.mask, 0)
         site.shape += tuple(mixture.event_shape[:rank])
-        site.scale = _append_dims(site.scale, rank)
+        site.scale = append_dims(site.scale, rank)
         site.event_rank += rank
         site.component_rank = rank
-
-
-GAPS = " (gaps)"
 
 
 @functools.lru_cache(maxsize=4)
@@ -245,103 +245,3 @@ def _all_indices(size: int) -> Tensor:
     if _cached_indices(size)._version:  # a model wrote into its plate's indices
         _cached_indices.cache_clear()
     return _cached_indices(size)
-
-
-def _append_dims(tensor: Any, count: int) -> Any:
-    return tensor[(..., *[None] * count)] if count and isinstance(tensor, Tensor) else tensor
-
-
-def _peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
-    """The distribution inside its wrappers, their masks joined, and the dimensions that `to_event` took."""
-    if isinstance(mask, bool):
-        mask = None if mask else torch.tensor(False)
-    if isinstance(fn, torch.distributions.Independent):
-        count = fn.reinterpreted_batch_ndims
-        return _peel(fn.base_dist, _append_dims(mask, count), rank + count)
-    if isinstance(fn, MaskedDistribution):
-        return _peel(fn.base_dist, fn._mask if mask is None else mask & fn._mask, rank)
-    if isinstance(fn, ExpandedDistribution):
-        return _peel(fn.base_dist, mask, rank)
-    return fn, mask, rank
-
-
-def _describe(msg: dict, value: Tensor | None) -> Site:
-    name, fn, frames = msg["name"], msg["fn"], msg["cond_indep_stack"]
-    base, mask, rank = _peel(fn, msg["mask"], 0)
-    event, batch = tuple(fn.event_shape), tuple(fn.batch_shape)
-    given = batch + event if value is None else tuple(value.shape)
-    mismatch = f"the data has shape {given}, but the distribution has batch shape {batch} and event shape {event}"
-    if math.prod(given) == 0 and not isinstance(base, dist.Unit):
-        raise DataError(name, f"the data has shape {given}, so there are no rows to fit")
-    # An event of size 1 stretches to any length, unless it would swallow the rows. Pyro's HMMs rely on that.
-    stretches = len(given) > len(event) or not batch or hasattr(base, "duration")
-    ends = zip(reversed(given), reversed(event), strict=False)
-    if len(given) < len(event) or any(have != want and not (want == 1 and stretches) for have, want in ends):
-        raise DataError(name, f"{mismatch}. Reshape the data, or change `.to_event()`.")
-    try:
-        whole = broadcast_shape(given, batch + event)
-        shape = whole[: len(whole) - len(base.event_shape)]
-        shape = shape if mask is None else broadcast_shape(shape, mask.shape)
-    except ValueError:
-        masked = "" if mask is None else f" and a mask of shape {tuple(mask.shape)}"
-        raise DataError(name, f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
-    declared = {frame.dim: frame.name for frame in frames if frame.vectorized}
-    sizes = dict(enumerate(shape[: len(shape) - rank], rank - len(shape)))
-    if declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items()):
-        raise DataError(
-            name,
-            f"{mismatch}, which broadcast to {whole}: more dimensions than the site has plates. "
-            "If a column has shape (N, 1), pass it as (N,); if a row is a vector, use `.to_event(1)`.",
-        )
-    return Site(
-        name,
-        Role.OBSERVED,
-        base,
-        value,  # type: ignore[arg-type]  # a latent's is filled in when it is drawn
-        shape,
-        rank,
-        tuple(Plate(dim, size, declared.get(dim, "")) for dim, size in sizes.items() if size > 1 or dim in declared),
-        tuple((frame.name, frame.counter) for frame in frames if not frame.vectorized),
-        mask,
-        _append_dims(msg["scale"], rank),
-        in_markov="_markov_scope" in msg["infer"],
-    )
-
-
-def _inside(distribution: Any, dtype: torch.dtype) -> Tensor:
-    """Some value in the support, at little cost."""
-    support = support_of(distribution)
-    if distribution.has_enumerate_support and not distribution.event_shape:
-        return torch.zeros((), dtype=torch.long if isinstance(distribution, torch.distributions.Categorical) else dtype)
-    if support.is_discrete:
-        return (
-            distribution.sample()
-            if distribution.event_shape
-            else torch.tensor(getattr(support, "lower_bound", 0), dtype=dtype)
-        )
-    try:
-        transform = transform_to(support)
-    except NotImplementedError:
-        return distribution.sample()
-    return transform(torch.full(transform.inverse_shape(distribution.event_shape), 0.1, dtype=dtype))
-
-
-def _typical(site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A start for a parameter with a prior: the median of a few draws, which differs between components."""
-    support = support_of(site.distribution)
-    transform = transform_to(support)
-    try:
-        draws = site.distribution.expand(site.shape).sample((15,)).to(dtype)
-    except NotImplementedError:  # an improper prior
-        return _inside(site.distribution, dtype).expand(shape).clone()
-    free = transform.inv(draws).median(0).values
-    # Vague priors such as Gamma(0.001, 0.001) draw values that no fit could leave.
-    limit = (
-        5.0
-        if any(
-            (getattr(site.distribution, name, free.new_ones(())) < 1).any()
-            for name in ("concentration", "concentration0")
-        )
-        else math.inf
-    )
-    return transform(free.nan_to_num().clamp(-limit, limit))

@@ -176,3 +176,20 @@ def support_of(distribution: Any) -> Any:
     except NotImplementedError:
         return constraints.real
     return constraints.real if support is None or constraints.is_dependent(support) else support
+
+
+def holdings(item: Any, path: str = "") -> dict[str, Any]:
+    """The tensors, plain values and types that make up a distribution, through its parts and transforms."""
+    if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
+        parts: dict[Any, Any] = dict(enumerate(item))
+    elif isinstance(item, torch.nn.Module):
+        parts = dict(item.named_parameters())
+    elif isinstance(item, torch.distributions.Distribution | torch.distributions.Transform):
+        inverse = isinstance(item, torch.distributions.transforms._InverseTransform)
+        parts = {key: part for key, part in vars(item).items() if key != "_cached_x_y" and (inverse or key != "_inv")}
+    else:
+        return {path: item}
+    found = {f"{path}.type": type(item)}
+    for key, part in parts.items():
+        found |= holdings(part, f"{path}.{key}" if path else str(key))
+    return found

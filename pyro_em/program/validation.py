@@ -1,6 +1,6 @@
 """Refuse bad data before any work is done on it, naming the site and the first bad row."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,13 +9,11 @@ from torch.distributions import constraints
 from ..errors import DataError
 from .casting import map_operands
 from .graph import Node, ancestors, inputs_of
+from .program import Program
 from .sites import Role, Site, base_constraint, support_of
 
-if TYPE_CHECKING:
-    from .program import Program
 
-
-def validate(program: "Program") -> frozenset[str]:
+def validate(program: Program) -> frozenset[str]:
     """Raise `ValueError` for data or initial values that the model cannot take. Return the sites with bad padding."""
     for parameter in program.parameters.values():
         if parameter.value.isnan().any() or not _within(parameter.constraint, parameter.value):
@@ -39,7 +37,7 @@ def _within(constraint: Any, value: Tensor) -> bool:
     )
 
 
-def first_row(program: "Program", site: Site, bad: Tensor) -> str:
+def first_row(program: Program, site: Site, bad: Tensor) -> str:
     """Words for the first place where `bad`, which broadcasts to the site's shape, holds."""
     if not site.shape:
         return "its only row"
@@ -48,7 +46,7 @@ def first_row(program: "Program", site: Site, bad: Tensor) -> str:
     return f"row {int(bad.expand(site.shape).movedim(axis, 0).nonzero()[0, 0])}"
 
 
-def _has_bad_padding(program: "Program", site: Site) -> bool:
+def _has_bad_padding(program: Program, site: Site) -> bool:
     """Whether the site has values outside its support under its mask. Anywhere else they are an error."""
     value = site.value if site.label is None else site.label
     support = support_of(site.distribution)
@@ -62,9 +60,9 @@ def _has_bad_padding(program: "Program", site: Site) -> bool:
     bad = bad.flatten(-event_dim).any(-1) if event_dim else bad
     # Grey levels under a Bernoulli are the custom in VAEs, and their log-density is well defined.
     lenient = inner is constraints.boolean and program.has_integrals
-    if site.component is None or not any(isinstance(bound, Tensor) for bound in vars(inner).values()):
-        if not any(inputs_of(program.value(bound)) for bound in vars(inner).values()):
-            bad = bad | ~(constraints.unit_interval if lenient else support).check(value.double())
+    bounds = [program.value(bound) for bound in vars(inner).values() if isinstance(bound, Tensor)]
+    if not inputs_of(*bounds) and not (bounds and site.component is not None):  # else the support depends on the state
+        bad = bad | ~(constraints.unit_interval if lenient else support).check(value.double())
     if site.seen is not None:
         bad = bad & site.seen
     if not bad.any():
@@ -92,7 +90,7 @@ def _remedy(site: Site, value: Tensor, found: Tensor) -> str:
     return f"{text} Correct it, or mark it as missing with NaN."
 
 
-def _check_covariates(program: "Program", site: Site) -> None:
+def _check_covariates(program: Program, site: Site) -> None:
     """NaN may stand in a covariate only where the site is masked; there it is zeroed, to keep gradients finite."""
     arguments = list(program.arguments(site).values())
     nodes = ancestors(arguments)

@@ -7,7 +7,7 @@ from pyro.infer import SVI, TraceEnum_ELBO, config_enumerate
 from timing import header, line, medians, ms
 
 import pyro_em
-from pyro_em.planning import newton, sources
+from pyro_em.planning import gradient_steps, sources
 
 
 def students(x):
@@ -32,7 +32,7 @@ def nested(x):
 
 def passes_in(step):
     """Each evaluation of the rows' density counts as a pass, and so does each line of a Hessian."""
-    count, originals = [0], (sources.Density.forms, newton.gradient_of)
+    count, originals = [0], (sources.Density.forms, gradient_steps.gradient_of)
 
     def forms(*args):
         count[0] += 1
@@ -42,9 +42,9 @@ def passes_in(step):
         count[0] += "retain_graph" in options
         return originals[1](*args, **options)
 
-    sources.Density.forms, newton.gradient_of = forms, gradient_of
+    sources.Density.forms, gradient_steps.gradient_of = forms, gradient_of
     step()
-    sources.Density.forms, newton.gradient_of = originals
+    sources.Density.forms, gradient_steps.gradient_of = originals
     return count[0]
 
 

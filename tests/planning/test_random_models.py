@@ -148,5 +148,4 @@ def test_the_fast_plan_steps_as_the_general_one(seed):
             for plan, theta in zip(plans, steps, strict=True)
         ]
         assert float(fast.expect(steps[0]).objective) >= float(found[0].objective) - 1e-9
-    if all(family is not dist.Laplace for _, _, family, *_ in model.sites):  # Newton's method stalls at its kinks
-        assert bounds[0] == pytest.approx(bounds[1], abs=1e-6)
+    assert bounds[0] == pytest.approx(bounds[1], abs=1e-5)

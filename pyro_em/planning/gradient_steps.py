@@ -1,0 +1,79 @@
+"""Ways up that need no Hessian: for many coordinates, and for kinks. Each returns the new point and its gain."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Objective = Callable[[Tensor], Tensor]  # (starts, size) to (starts,), each start on its own
+
+
+def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
+    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
+    if not output.requires_grad:
+        return torch.zeros_like(free)
+    return torch.autograd.grad(output.sum(), free, materialize_grads=True, **options)[0].nan_to_num(0, 0, 0)
+
+
+def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The value, the gradient and, if asked, minus the Hessian."""
+    with torch.enable_grad():
+        free = free.detach().requires_grad_()
+        value = objective(free)
+        gradient = gradient_of(value, free, create_graph=second)
+        lines = [gradient_of(entry, free, retain_graph=True) for entry in gradient.unbind(1)] if second else []
+    return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
+
+
+def by_signs(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """Rprop: each coordinate has its own step, which grows while its gradient keeps its sign."""
+    first, gradient, _ = derivatives(objective, free, second=False)
+    best, top, signs = free, first, gradient.sign()
+    lengths = 0.1 / gradient.abs().clamp(min=1 / (free.abs() + 1))  # a tenth of a nat
+    for _ in range(iterations):
+        trial = free + signs * lengths
+        value, gradient, _ = derivatives(objective, trial, second=False)
+        valid, better = value.isfinite()[:, None], (value > top) & value.isfinite()
+        best, top = torch.where(better[:, None], trial, best), torch.where(better, value, top)
+        turn = torch.where(valid, gradient.sign() * signs, -1)
+        lengths = lengths * torch.where(turn > 0, 1.5, torch.where(turn < 0, 0.4, 1.0))
+        free, signs = torch.where(valid, trial, free), torch.where(valid, gradient.sign() * (turn >= 0), signs)
+        if (gradient.abs() * lengths).max() < 1e-10:
+            break
+    return best, (top - first).nan_to_num(0, 0, 0)
+
+
+def quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """L-BFGS on the sum over the starts; a start that it leaves worse off stays where it was."""
+    from scipy.optimize import minimize
+
+    before, units = objective(free), _units(objective, free)
+
+    def point(flat: Any) -> Tensor:
+        return free + units * torch.from_numpy(flat).view(free.shape)
+
+    def loss(flat: Any) -> tuple[float, Any]:
+        value, gradient, _ = derivatives(objective, point(flat), second=False)
+        change = torch.where(before.isfinite(), value - before, 0).sum()
+        # The line search needs a finite value to retreat from.
+        return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -(gradient * units).flatten().numpy()
+
+    options = {"maxiter": iterations, "ftol": 1e-13, "gtol": 0}
+    trial = point(minimize(loss, free.new_zeros(free.numel()).numpy(), jac=True, method="L-BFGS-B", options=options).x)
+    gain = objective(trial) - before
+    return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)
+
+
+def _units(objective: Objective, free: Tensor) -> Tensor:
+    """Lengths that even out the Hessian's rows, from a few products with random signs (Ruiz's equilibration)."""
+    generator, units = torch.Generator().manual_seed(0), torch.ones_like(free)
+    with torch.enable_grad():
+        free = free.detach().requires_grad_()
+        gradient = gradient_of(objective(free), free, create_graph=True)
+        for _ in range(4):
+            probes = [units * torch.randn(free.shape, dtype=free.dtype, generator=generator).sign() for _ in range(4)]
+            products = torch.stack([gradient_of(gradient * probe, free, retain_graph=True) for probe in probes])
+            size = (products * units).square().mean(0).sqrt()
+            units = torch.where(size > 1e-12 * size.amax(1, keepdim=True), units * size.rsqrt(), units)
+    return units

@@ -1,0 +1,76 @@
+"""From Pyro's message for a sample statement to a site."""
+
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from torch import Tensor
+
+from ..errors import DataError
+from .sites import Plate, Role, Site
+from .tape import broadcast_shape
+
+
+def append_dims(tensor: Any, count: int) -> Any:
+    """A mask or scale, with trailing dimensions of size 1."""
+    return tensor[(..., *[None] * count)] if count and isinstance(tensor, Tensor) else tensor
+
+
+def peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
+    """The distribution inside its wrappers, their masks joined, and the dimensions that `to_event` took."""
+    if isinstance(mask, bool):
+        mask = None if mask else torch.tensor(False)
+    if isinstance(fn, torch.distributions.Independent):
+        count = fn.reinterpreted_batch_ndims
+        return peel(fn.base_dist, append_dims(mask, count), rank + count)
+    if isinstance(fn, MaskedDistribution):
+        return peel(fn.base_dist, fn._mask if mask is None else mask & fn._mask, rank)
+    if isinstance(fn, ExpandedDistribution):
+        return peel(fn.base_dist, mask, rank)
+    return fn, mask, rank
+
+
+def describe(msg: dict, value: Tensor | None) -> Site:
+    """The site of a sample statement, as if observed. Data whose shape does not suit it is a `DataError`."""
+    name, fn, frames = msg["name"], msg["fn"], msg["cond_indep_stack"]
+    base, mask, rank = peel(fn, msg["mask"], 0)
+    event, batch = tuple(fn.event_shape), tuple(fn.batch_shape)
+    given = batch + event if value is None else tuple(value.shape)
+    mismatch = f"the data has shape {given}, but the distribution has batch shape {batch} and event shape {event}"
+    if math.prod(given) == 0 and not isinstance(base, dist.Unit):
+        raise DataError(name, f"the data has shape {given}, so there are no rows to fit")
+    # An event of size 1 stretches to any length, unless it would swallow the rows. Pyro's HMMs rely on that.
+    stretches = len(given) > len(event) or not batch or hasattr(base, "duration")
+    ends = zip(reversed(given), reversed(event), strict=False)
+    if len(given) < len(event) or any(have != want and not (want == 1 and stretches) for have, want in ends):
+        raise DataError(name, f"{mismatch}. Reshape the data, or change `.to_event()`.")
+    try:
+        whole = broadcast_shape(given, batch + event)
+        shape = whole[: len(whole) - len(base.event_shape)]
+        shape = shape if mask is None else broadcast_shape(shape, mask.shape)
+    except ValueError:
+        masked = "" if mask is None else f" and a mask of shape {tuple(mask.shape)}"
+        raise DataError(name, f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
+    declared = {frame.dim: frame.name for frame in frames if frame.vectorized}
+    sizes = dict(enumerate(shape[: len(shape) - rank], rank - len(shape)))
+    if declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items()):
+        raise DataError(
+            name,
+            f"{mismatch}, which broadcast to {whole}: more dimensions than the site has plates. "
+            "If a column has shape (N, 1), pass it as (N,); if a row is a vector, use `.to_event(1)`.",
+        )
+    return Site(
+        name,
+        Role.OBSERVED,
+        base,
+        value,  # type: ignore[arg-type]  # a latent's is filled in when it is drawn
+        shape,
+        rank,
+        tuple(Plate(dim, size, declared.get(dim, "")) for dim, size in sizes.items() if size > 1 or dim in declared),
+        tuple((frame.name, frame.counter) for frame in frames if not frame.vectorized),
+        mask,
+        append_dims(msg["scale"], rank),
+        in_markov="_markov_scope" in msg["infer"],
+    )
