@@ -1,6 +1,7 @@
 """The objective as a function of unconstrained coordinates, evaluated at many points at once."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributions import constraints
 
 from ..planning import Packing, Plan
 from ..planning.cost import seconds_a_pass
-from ..planning.newton import gradient_of
+from ..planning.gradient_steps import gradient_of
 from ..program.sites import base_constraint
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
@@ -92,11 +93,21 @@ class Surface:
             lines.append(-gradient_of(gradient * axes, points))
         return (torch.cat(lines) + torch.cat(lines).T) / 2
 
+    @cached_property
+    def _nothing_missing(self) -> bool:
+        """Whether every E-step gives the same statistics, so that one pass over the data serves all points."""
+        if self.plan.program.summed or self.plan.program.has_integrals:
+            return False
+        elsewhere = self._statistics_at(self.centre[None] + 0.1)  # a family may hide a latent of its own
+        with torch.no_grad():
+            return torch.equal(self._expected(self.centre[None], elsewhere), self.complete(self.centre[None]))
+
     def gradient(self, points: Tensor) -> Tensor:
         """The objective's gradient: by Fisher's identity, that of Q under each point's own E-step."""
         found = []
         for block in points.split(self._size):
-            statistics, block = self._statistics_at(block), block.clone().requires_grad_()
+            statistics = self._statistics if self._nothing_missing else self._statistics_at(block)
+            block = block.clone().requires_grad_()
             found.append(gradient_of(self._expected(block, statistics), block))
         return torch.cat(found)
 
