@@ -3,6 +3,7 @@ import io
 import numpy as np
 import pandas as pd
 import pyro
+import pyro.contrib.autoname
 import pyro.distributions as dist
 import pytest
 import torch
@@ -122,3 +123,34 @@ def test_posteriors_of_a_continuous_latent(ax):
 def test_bad_requests(draw, words):
     with pytest.raises(ValueError, match=words):
         draw(fit(heights.model, X))
+
+
+def test_a_likelihood_known_at_few_steps_is_not_joined_up(ax):
+    fitted = brief_svi(heights.model, X)
+    assert fitted.history.log_likelihood.isna().sum() > 1
+    assert plots.history(fitted, ax=ax).lines[0].get_linestyle() == "None"
+
+
+@pytest.mark.parametrize("draw", [plots.mixture, plots.responsibilities])
+def test_a_latent_named_with_an_underscore_stays_in_the_legend(draw, ax):
+    fitted = fit(pyro.contrib.autoname.scope(heights.model, prefix="_"), X)
+    assert "_/sex = 1" in [text.get_text().strip() for text in draw(fitted, ax=ax).get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("draw", [plots.mixture, plots.responsibilities])
+def test_rows_of_no_weight_are_not_drawn(draw, ax):
+    fitted = fit(heights.model, [*X, 999.0], weights=[1] * len(X) + [0])
+    assert draw(fitted, ax=ax).get_xlim()[1] < 210
+
+
+def test_a_narrow_component_reaches_its_height(ax):
+    x = np.append(X, np.random.default_rng(0).normal(163.0, 0.002, 100))
+    fitted = fit(heights.model, x, init={"sd": [0.01, 7.0]})
+    peak = joint(fitted, fitted.params["mean"].numpy())[0, 0]
+    assert curve(plots.mixture(fitted, ax=ax), "sex = 0")[1].max() == pytest.approx(peak, 0.01)
+
+
+def test_thinned_rows_show_classes_that_alternate(ax):
+    rows = np.random.default_rng(0).normal(size=(10_000, 2)) + np.tile([[0, 0], [20, 20]], (5000, 1))
+    shown = plots.mixture(fit(gaussian_mixture.model, rows), ax=ax).collections[0].get_offsets()
+    assert (shown[:, 0] > 10).mean() == pytest.approx(0.5, abs=0.05)

@@ -27,8 +27,8 @@ def history(fit: Fit, *, skip: int = 0, ax: Axes | None = None) -> Axes:
         curves["objective"] = "objective, with the log prior"
     for colour, (column, label) in enumerate(curves.items()):
         if len(known := lines[column].dropna()):
-            # A line would bridge the accelerated jumps, which have no bound.
-            line = "-" if column != "elbo" else "--" * (len(known) >= len(lines) - 1)
+            # A line would bridge the steps that have no value, and could put the bound above the likelihood.
+            line = ("--" if column == "elbo" else "-") * (len(known) >= len(lines) - 1)
             marker = "o" * (len(known) <= 60 or not line)
             ax.plot(known.index, known, marker + line, color=f"C{colour}", markersize=3, label=label)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))

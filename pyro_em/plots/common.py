@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..analysis.groups import latent_sites
@@ -48,8 +49,13 @@ def latent_named(estimate: Estimate, name: str | None) -> Site:
 
 
 def state_label(site: Site, state: int) -> str:
-    """For a legend."""
-    return f"{literal(site.name)} = {state}"
+    """For a legend, which would drop a label that starts with an underscore."""
+    return f"{' ' * site.name.startswith('_')}{literal(site.name)} = {state}"
+
+
+def some_rows(rows: int, most: int) -> Tensor:
+    """The positions of at most so many rows. They are random, since a stride can miss a class that alternates."""
+    return torch.randperm(rows, generator=torch.Generator().manual_seed(0))[:most].sort().values
 
 
 def by_row(estimate: Estimate, site: Site, marginal: Any) -> Tensor:

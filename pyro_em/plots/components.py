@@ -22,6 +22,7 @@ from .common import (
     literal,
     row_covariates,
     single_column,
+    some_rows,
     state_label,
     table,
 )
@@ -45,9 +46,10 @@ def mixture(
     shares = by_row(estimate, classes, fit.posterior()[classes.name])
     if data.shape[1] > 1 and (len(columns) != 2 or not all(0 <= column < data.shape[1] for column in columns)):
         raise ValueError(f"columns={columns!r}: give two positions among the data's {data.shape[1]} columns")
-    ax = axes(ax)
+    ax, weights = axes(ax), row_weights(estimate)
+    data, shares, weights = data[weights > 0], shares[weights > 0], weights[weights > 0]
     if data.shape[1] == 1:
-        _over_histogram(ax, estimate, site, classes, data[:, 0].double(), bins)
+        _over_histogram(ax, estimate, site, classes, data[:, 0].double(), weights, bins)
     else:
         _scatter(ax, estimate, site, classes, data[:, list(columns)].double(), shares, columns)
         if data.shape[1] == 2 and not support_of(site.distribution).is_discrete:
@@ -86,12 +88,14 @@ def _grid(site: Site, values: Tensor, count: int, margin: float) -> Tensor:
     return torch.linspace(low - margin, high + margin, count, dtype=torch.float64)
 
 
-def _over_histogram(ax: Axes, estimate: Estimate, site: Site, classes: Site, values: Tensor, bins: int) -> None:
-    grid, seen = _grid(site, values, 500, 0.08), ~values.isnan()
-    discrete = support_of(site.distribution).is_discrete
+def _over_histogram(
+    ax: Axes, estimate: Estimate, site: Site, classes: Site, values: Tensor, weights: Tensor, bins: int
+) -> None:
+    values, weights = values[~values.isnan()], weights[~values.isnan()]
+    grid, discrete = _grid(site, values, 500, 0.08), support_of(site.distribution).is_discrete
     edges = np.append(grid.numpy() - 0.5, float(grid[-1]) + 0.5) if discrete else bins
-    weights = row_weights(estimate)[seen].numpy()
-    ax.hist(values[seen].numpy(), edges, weights=weights, density=True, color="0.85", edgecolor="white", label="data")
+    ax.hist(values.numpy(), edges, weights=weights.numpy(), density=True, color="0.85", edgecolor="white", label="data")
+    grid = torch.cat([grid, values[some_rows(len(values), 500)]]).unique()  # a narrow component lies between steps
     joint, style = _joint_density(estimate, site, classes, grid), "o-" if discrete and len(grid) < 60 else "-"
     for state, density in enumerate(joint.T):
         ax.plot(grid, density, style, color=f"C{state}", markersize=4, label=state_label(classes, state))
@@ -104,7 +108,7 @@ def _scatter(
 ) -> None:
     from matplotlib.colors import to_rgb
 
-    shown = slice(None, None, -(-len(points) // _MOST_POINTS))
+    shown = some_rows(len(points), _MOST_POINTS)
     palette = np.array([to_rgb(f"C{state}") for state in range(shares.shape[1])])
     ax.scatter(*points[shown].numpy().T, c=(shares[shown].numpy() @ palette).clip(0, 1), s=12, alpha=0.7, linewidths=0)
     for state, colour in enumerate(palette):
@@ -136,7 +140,8 @@ def responsibilities(fit: Fit, *, latent: str | None = None, ax: Axes | None = N
     shares = by_row(estimate, classes, fit.posterior()[classes.name])
     if (column := single_column(estimate)) is not None:
         label, values = column
-        order = values.argsort()[: int((~values.isnan()).sum())]
+        order = values.argsort()
+        order = order[~values[order].isnan() & (row_weights(estimate)[order] > 0)]
         positions, step = values[order], None
     else:
         certainty, likeliest = shares.max(1)

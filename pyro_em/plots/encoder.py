@@ -12,7 +12,7 @@ from ..program import Role, Site, isolated
 from ..program.drawing import mapped, value_shape
 from ..program.sites import support_of
 from ..result import Fit
-from .common import Axes, axes, by_row, exact_plan, latent_named, literal, single_column, state_label
+from .common import Axes, axes, by_row, exact_plan, latent_named, literal, single_column, some_rows, state_label
 from .components import draw_contours
 
 _MOST_POINTS = 2000
@@ -41,15 +41,15 @@ def posteriors(fit: Fit, *, latent: str | None = None, row: int = 0, ax: Axes | 
 def _classes(estimate: Estimate, site: Site, learned: Any, ax: Axes | None) -> Axes:
     marginal = exact_plan(estimate, "posteriors").posterior(estimate.params).marginals()[site.name]
     exact, amortized = by_row(estimate, site, marginal), by_row(estimate, site, learned)
-    thin, ax = -(-len(exact) // _MOST_POINTS), axes(ax)
+    shown, ax = some_rows(len(exact), _MOST_POINTS), axes(ax)
     if (column := single_column(estimate)) is None:
         ax.plot([0, 1], [0, 1], color="0.6", linewidth=1)
         for state in range(exact.shape[1]):
-            ax.plot(exact[::thin, state], amortized[::thin, state], ".", alpha=0.5, label=state_label(site, state))
+            ax.plot(exact[shown, state], amortized[shown, state], ".", alpha=0.5, label=state_label(site, state))
         ax.set(xlabel="exact posterior probability", ylabel="amortized posterior probability")
         return ax
     values, order = column[1].sort()
-    values, order = values[::thin], order[::thin]
+    values, order = values[shown], order[shown]
     for state in range(exact.shape[1]):
         label, colour = state_label(site, state), f"C{state}"
         ax.plot(values, exact[order, state], color=colour, linewidth=5, alpha=0.35, label=f"{label}, exact")
