@@ -33,6 +33,8 @@ def save(estimate: Estimate, path: FileName) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: the folder {str(target.parent)!r} does not exist")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {os.fspath(path)!r}: it exists and is not a plain file; give a file's name")
     with isolated(0):
         contents = _contents(estimate)
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")

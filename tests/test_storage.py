@@ -172,3 +172,11 @@ def test_format_1_still_opens():
     mean, sd = loaded.params["mean"].numpy(), float(loaded.params["sd"])
     assert_close(loaded.params, fit(with_prior, X).params, rtol=1e-4, atol=0)
     assert loaded.score() == pytest.approx(np.log(stats.norm.pdf(X[:, None], mean, sd).mean(1)).sum())
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_only_a_plain_file_is_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ValueError, match="not a plain file"):
+        fit(heights.model, X).save(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
