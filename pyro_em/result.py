@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from . import storage
@@ -52,7 +51,8 @@ class Fit:
     def standard_errors(self) -> dict[str, Tensor]:
         """The default kind of `errors`, in the shapes of `params`: NaN on a boundary, or where not identified."""
         found = self._uncertainty.errors()
-        _warn(self._uncertainty.cautions(*["without a standard error"] * 2))
+        consequence = "without a standard error"
+        _warn(self._uncertainty.cautions(consequence, consequence, found.standard_errors))
         return found.standard_errors
 
     def errors(self, kind: str | None = None, *, clusters: Any = None) -> Errors:
@@ -64,7 +64,7 @@ class Fit:
             clusters: A label for each row. Rows with the same label may depend on each other.
         """
         found = self._uncertainty.errors(kind, clusters)
-        _warn(self._uncertainty.cautions())
+        _warn(self._uncertainty.cautions(spreads=found.standard_errors))
         return found
 
     @property
@@ -127,7 +127,7 @@ class Fit:
     def posterior(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Any]:
         """Each latent's marginal distribution, by site. A VAE answers from its encoder."""
         estimate = self._estimate
-        with estimate.on(args, model_kwargs) as program, torch.no_grad():
+        with estimate.on(args, model_kwargs) as program:  # with gradients on: variational EM fits a q to new rows
             if estimate.outcome.approximation is not None:
                 return estimate.outcome.approximation.posterior(program)
             return estimate.exact_posterior(program).marginals()
@@ -135,7 +135,7 @@ class Fit:
     def predict(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Tensor]:
         """Each latent's value in the jointly most probable assignment, by site."""
         estimate = self._estimate
-        with estimate.on(args, model_kwargs) as program, torch.no_grad():
+        with estimate.on(args, model_kwargs) as program:
             if estimate.outcome.approximation is not None:
                 return estimate.outcome.approximation.predict(program)
             return estimate.exact_posterior(program).best()
@@ -249,11 +249,11 @@ def compare(fits: Mapping[Any, Fit], by: str = "bic") -> "pd.DataFrame":
 
     table = pd.DataFrame(map(line, fits.values()), list(fits)).sort_values(by, kind="stable")
     table.insert(5, "delta", table[by] - table[by].min())
-    _warn(
-        f"the fit {name!r} is degenerate, so its criteria mean little"
-        for name in fits
-        if "degenerate" in fits[name].status
-    )
+    _warn(_degenerate(fits, "its criteria mean little"))
+    sizes = {name: criteria.sample_size(fit._estimate) for name, fit in fits.items()}
+    if not math.isclose(min(sizes.values()), max(sizes.values()), rel_tol=1e-6):
+        counts = ", ".join(f"{size:g} in {name!r}" for name, size in sizes.items())
+        _warn([f"the models cut the data into different numbers of rows ({counts}), so only `aic` compares them"])
     return table
 
 
@@ -261,14 +261,20 @@ def likelihood_ratio_test(
     null: Fit, alternative: Fit, replicates: int = 199, *, seed: int | None = 0, progress: bool = True
 ) -> RatioTest:
     """Test a model against a larger one, such as k components against k + 1, by a parametric bootstrap."""
-    _require_same_data({"null": null, "alternative": alternative})
+    fits = {"null": null, "alternative": alternative}
+    _require_same_data(fits)
     if alternative.num_params <= null.num_params:
         raise ValueError(
             f"the null has {null.num_params} free parameters and the alternative {alternative.num_params}; "
             "give the smaller model first"
         )
+    _warn(_degenerate(fits, "the ratio means little"))
     statistic = 2 * (alternative.log_likelihood - null.log_likelihood)
     return ratio_test(null._estimate, alternative._estimate, statistic, replicates, seed, progress)
+
+
+def _degenerate(fits: Mapping[Any, Fit], so: str) -> list[str]:
+    return [f"the fit {name!r} is degenerate, so {so}" for name, fit in fits.items() if "degenerate" in fit.status]
 
 
 def _require_same_data(fits: Mapping[Any, Fit]) -> None:
@@ -276,7 +282,7 @@ def _require_same_data(fits: Mapping[Any, Fit]) -> None:
     for name, fit in fits.items():
         if not isinstance(fit, Fit):
             raise TypeError(f"{name!r} is a {type(fit).__name__}; give what `pyro_em.fit` returned")
-        if not criteria.same_data(fits[first]._estimate, fit._estimate):
+        if name is not first and not criteria.same_data(fits[first]._estimate, fit._estimate):
             raise ValueError(
                 f"{first!r} and {name!r} observe different values, so their likelihoods cannot be compared. "
                 "Fit both to the same rows, in the same units."

@@ -17,11 +17,12 @@ from ..progress import Progress
 from .laplace import Draws
 from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulated
 from .surface import objective_at
-from .uncertainty import Uncertainty
+from .uncertainty import Uncertainty, listed
 from .weighting import are_frequencies, cluster_codes
 
 _RULE = Rule(tol=1e-4)  # within about 0.01 standard errors of each maximum
 _SOFTENING = 1e-3
+_FEWEST_FOR_SPREAD = 10
 _TOLERATED = 0.05  # the share of refits that may fail without a warning
 
 
@@ -46,7 +47,23 @@ def bootstrap_draws(uncertainty: Uncertainty, count: int, clusters: Any = None, 
     stats = {"lp": objective_at(plan, params), "n_steps": torch.tensor([steps for _, steps in kept])}
     attrs = {"method": "bootstrap", "draws": f"refits to {scheme}, with labels aligned", "failed_refits": failed}
     note = f"{failed} bootstrap refits collapsed or did not converge and were replaced, so the spread may be too narrow"
-    return Draws(params, stats, attrs, [note] * (failed > _TOLERATED * count))
+    return Draws(params, stats, attrs, [note] * (failed > _TOLERATED * count) + _cautions(uncertainty, params, count))
+
+
+def _cautions(uncertainty: Uncertainty, params: dict[str, Tensor], count: int) -> list[str]:
+    """Every refit starts at the estimate, so an entry that the data cannot move looks certain."""
+    if uncertainty.obstacle:
+        return uncertainty.cautions()
+    enough = count >= _FEWEST_FOR_SPREAD
+    spreads = {name: value.std(0) for name, value in params.items()} if enough else {}
+    notes = uncertainty.cautions(loose="with a spread over the refits that means nothing", spreads=spreads)
+    boundary = uncertainty.information.boundary
+    stuck = {
+        name: boundary[name] & (spread <= 1e-9 * params[name][0].abs() + 1e-12) for name, spread in spreads.items()
+    }
+    if names := listed(stuck, 6):
+        notes.append(f"on a boundary or a kink, and left there by every refit, so with no measured spread: {names}")
+    return notes
 
 
 def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], Plan]]:

@@ -18,7 +18,7 @@ from ..program import isolated
 from . import groups
 from .bootstrap import bootstrap_draws
 from .laplace import Draws, laplace_draws
-from .naming import SAMPLE_DIMS, Naming, plain_labels, storable
+from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels
 from .observations import arguments, covariates, data_sites, observed
 from .uncertainty import Uncertainty, network_weights
 from .weighting import are_frequencies, repeated_rows, written_out
@@ -93,6 +93,7 @@ class _Conversion:
         longer = None if self.source is None else written_out(estimate.program, self.source)
         self.program, self.expanded = longer or estimate.program, longer is not None
         self.naming = self._naming()
+        self.source_labels = self._source_labels()
         self.draws = parameter_draws(uncertainty, request)
         self.warnings = list(self.draws.warnings)
         held = {name: value.expand(self.count, *value.shape) for name, value in estimate.params.items()}
@@ -101,6 +102,7 @@ class _Conversion:
     def _naming(self) -> Naming:
         program = self.program
         names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
+        names.add("observations")
         names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
         labels = self.estimate.labels
         if self.expanded:  # the rows' labels would repeat, so they go into `source_row`
@@ -113,11 +115,15 @@ class _Conversion:
             self.left_out[what] = total
         return what not in self.left_out
 
-    def _by_row(self, dims: list[str], value: Tensor) -> tuple[list[str], Tensor]:
-        """Draws for the fit's own rows, repeated for the rows written out."""
-        if self.expanded and self.source is not None and self.naming.row in dims:
-            value = value.index_select(1 + dims.index(self.naming.row), self.source)
-        return dims, value
+    def _source_labels(self) -> np.ndarray | None:
+        """A label for each row, where labels repeat and so cannot index the rows."""
+        naming, rows = self.naming, self.estimate.program.rows
+        labels = next((axes[0] for axes in self.estimate.labels.values() if len(axes[0]) == rows), None)
+        if not self.expanded or self.source is None:
+            return None if labels is None or naming.row in naming.labels | naming.chosen else plain_labels(labels)
+        if len(naming.chosen.get(naming.row, ())) == rows:
+            labels = naming.chosen.pop(naming.row)
+        return plain_labels(range(rows) if labels is None else labels)[self.source.numpy()]
 
     def posterior(self) -> Variables:
         estimate, naming, params = self.estimate, self.naming, self.draws.params
@@ -125,16 +131,15 @@ class _Conversion:
         sites, latents = groups.latent_sites(self.program), {}
         wanted = estimate.inference != "em" or not params if self.request.latents is None else self.request.latents
         if wanted and sites and self._fits("the latents", groups.entries(sites)):
-            latents = groups.latent_draws(estimate, params, self.count)
+            latents = groups.latent_draws(estimate, self.program, params, self.count)
             for site in (site for site in sites if site.name in latents):
-                found[site.name] = self._by_row(naming.of_site(site), latents[site.name])
+                found[site.name] = naming.of_site(site), latents[site.name]
         shapes = {name: torch.as_tensor(value).shape for name, value in self.program.deterministic.items()}
         names = groups.deterministic_names(estimate.program, bool(latents), bool(params))
         names = [name for name in names if self._fits(f"the site {name!r}", math.prod(shapes[name]))]
         if names:
-            for name, value in groups.deterministic_draws(estimate, names, self.params, latents).items():
-                dims = naming.of_array(name, shapes[name])
-                found[name] = (dims, value) if value.shape[1:] == shapes[name] else self._by_row(dims, value)
+            drawn = groups.deterministic_draws(estimate, self.program, names, self.params, latents)
+            found |= {name: (naming.of_array(name, shapes[name]), value) for name, value in drawn.items()}
         return found
 
     def log_likelihood(self) -> Variables:
@@ -152,8 +157,10 @@ class _Conversion:
         size = groups.entries(sites) * max(self.rows // self.program.rows, 1)
         if not sites or not self._fits("posterior_predictive", size):
             return {}
+        # The posterior shares the draws' memory, and the user may rescale it before these are simulated.
+        params = self.params | {name: value.clone() for name, value in self.draws.params.items()}
         try:
-            drawn = Predictive(self.estimate, self.program, self.params, self.count).arrays()
+            drawn = Predictive(self.estimate, self.program, params, self.count).arrays()
         except IntractableError as error:
             self.warnings.append(f"posterior_predictive is left out: {error}")
             return {}
@@ -178,19 +185,16 @@ class _Conversion:
         import xarray as xr
 
         coords: dict[str, Any] = self.naming.coords({dim: None for dims, _ in variables.values() for dim in dims})
-        if self.expanded and self.source is not None and self.naming.row in coords:
-            coords["source_row"] = self.naming.row, self._row_labels()[self.source.numpy()]
+        if self.source_labels is not None and self.naming.row in coords:
+            coords[SOURCE] = self.naming.row, self.source_labels
         if drawn:
             coords |= {"chain": [0], "draw": np.arange(self.count)}
         lead = list(SAMPLE_DIMS) * drawn
-        data = {storable(name): (lead + dims, _array(value, drawn)) for name, (dims, value) in variables.items()}
+        data = {
+            self.naming.variables.get(name, name): (lead + dims, _array(value, drawn))
+            for name, (dims, value) in variables.items()
+        }
         return xr.Dataset(data, coords, attrs)
-
-    def _row_labels(self) -> np.ndarray:
-        rows = self.estimate.program.rows
-        return plain_labels(
-            next((axes[0] for axes in self.estimate.labels.values() if len(axes[0]) == rows), range(rows))
-        )
 
     def tree(self) -> Any:
         """All the groups that have anything in them."""
@@ -223,7 +227,7 @@ class _Conversion:
                 f"numbers; ask for fewer `draws`, or pass max_entries={max(self.left_out.values())}."
             )
         datasets = {name: self._dataset(some, name in drawn, attrs) for name, some in (drawn | fixed).items() if some}
-        history = {name: ("step", np.asarray(column, float)) for name, column in estimate.outcome.history().items()}
+        history = {name: ("step", np.array(column, float)) for name, column in estimate.outcome.history().items()}
         datasets["history"] = xr.Dataset(history, {"step": np.arange(len(history["objective"][1]))}, attrs)
         return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **datasets})
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..estimate import Estimate
-from ..program import Site, isolated
+from ..program import Site, Unit, isolated
 from .observations import data_sites, observed
 from .weighting import row_weights
 
@@ -20,8 +20,21 @@ def sample_size(estimate: Estimate) -> float:
         return _observations(estimate, sites)
     if estimate.plan is None:
         return float(row_weights(estimate).sum())
-    units = zip(estimate.plan.parts, program.units, strict=True)
-    return sum(unit.rows if part.weights is None else float(part.weights.sum()) for part, unit in units)
+    total = 0.0
+    for part, unit in zip(estimate.plan.parts, program.units, strict=True):
+        weights = torch.ones(unit.rows, dtype=torch.float64) if part.weights is None else part.weights
+        total += float((weights if part.latents else weights * _row_scale(unit)).sum())
+    return total
+
+
+def _row_scale(unit: Unit) -> Tensor:
+    """Each row's `poutine.scale`, which a plan counts among its weights only where the row has latents."""
+    scales = []
+    for site in unit.sites:
+        scale = torch.as_tensor(site.scale, dtype=torch.float64).expand(site.shape)
+        scale = scale if unit.plate is None else scale.movedim(site.axis(unit.plate), 0)
+        scales.append(scale.reshape(unit.rows, -1).amax(1))
+    return torch.stack(scales).amax(0)
 
 
 def _in_series(site: Site) -> bool:
@@ -70,16 +83,41 @@ def log_certainty(estimate: Estimate) -> float:
 
 def same_data(first: Estimate, second: Estimate) -> bool:
     """Whether two fits saw the same observations, however their sites are cut and their rows ordered or weighted."""
-    return torch.allclose(_moments(first), _moments(second), 1e-6, 0)
+    (ours, our_weights), (theirs, their_weights) = _sorted_values(first), _sorted_values(second)
+    if not math.isclose(our_weights.sum(), their_weights.sum(), rel_tol=1e-7):
+        return False
+    if not len(ours):
+        return True
+    ranks = torch.cat([weights.cumsum(0) - weights / 2 for weights in (our_weights, their_weights)])
+    return same_values(
+        ours[torch.searchsorted(our_weights.cumsum(0)[:-1], ranks)],
+        theirs[torch.searchsorted(their_weights.cumsum(0)[:-1], ranks)],
+    )
 
 
-def _moments(estimate: Estimate) -> Tensor:
-    program, total = estimate.program, torch.zeros(3, dtype=torch.float64)
+def same_values(ours: Tensor, theirs: Tensor) -> bool:
+    """Equal but for rounding, with the same gaps. The tolerance follows the spread, since an offset can be huge."""
+    ours, theirs = ours.double(), theirs.double()
+    if not torch.equal(seen := ~ours.isnan(), ~theirs.isnan()):
+        return False
+    ours, theirs = ours[seen], theirs[seen]
+    single = any(torch.equal(values, values.float().double()) for values in (ours, theirs))
+    spread = float(ours.nan_to_num(0, 0, 0).std(correction=0)) if len(ours) else 0.0
+    return torch.allclose(ours, theirs, 1e-6 if single else 1e-12, 1e-6 * spread)
+
+
+def _sorted_values(estimate: Estimate) -> tuple[Tensor, Tensor]:
+    """Every number observed, in rising order, and the weight of its row."""
+    program, sites = estimate.program, set(data_sites(estimate.program))
+    values, counts = [torch.empty(0, dtype=torch.float64)], [torch.empty(0, dtype=torch.float64)]
     for unit, weights in zip(program.units, row_weights(estimate).split([u.rows for u in program.units]), strict=True):
-        for site in (site for site in data_sites(program) if site in unit.sites):
+        for site in (site for site in unit.sites if site in sites):
             value = observed(site).double()
             if isinstance(site.distribution, torch.distributions.OneHotCategorical):
                 value = value @ torch.arange(value.shape[-1], dtype=value.dtype)
-            value = value if unit.plate is None else value.movedim(site.axis(unit.plate), -1)
-            total += torch.stack([(some * weights).nansum() for some in (~value.isnan(), value.abs(), value.square())])
-    return total
+            value = value[..., None] if unit.plate is None else value.movedim(site.axis(unit.plate), -1)
+            used = ~value.isnan() & (weights > 0)
+            values.append(value[used])
+            counts.append(weights.expand(value.shape)[used])
+    ordered, order = torch.cat(values).sort()
+    return ordered, torch.cat(counts)[order]

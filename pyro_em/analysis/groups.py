@@ -36,14 +36,16 @@ def entries(sites: list[Site]) -> int:
     return sum(math.prod(full_shape(site)) for site in sites)
 
 
-def latent_draws(estimate: Estimate, params: Params, count: int) -> dict[str, Tensor]:
+def latent_draws(estimate: Estimate, program: Program, params: Params, count: int) -> dict[str, Tensor]:
     """From the encoder if there is one; otherwise from the exact posterior under each draw of the parameters."""
     if estimate.outcome.approximation is not None:
-        return estimate.outcome.approximation.draw(estimate.program, count)
-    assert estimate.plan is not None
+        with torch.enable_grad():  # variational EM fits a q to rows that were written out
+            return estimate.outcome.approximation.draw(program, count)
+    plan = estimate.plan_for(program)
+    assert plan is not None
     if not params:
-        return estimate.plan.posterior(estimate.params).draw(count)
-    drawn = [estimate.plan.posterior_at(theta[None]).draw(1) for theta in estimate.plan.encode(params)]
+        return plan.posterior(estimate.params).draw(count)
+    drawn = [plan.posterior_at(theta[None]).draw(1) for theta in plan.encode(params)]
     return {name: torch.cat([some[name] for some in drawn]) for name in drawn[0]}
 
 
@@ -57,9 +59,10 @@ def deterministic_names(program: Program, with_latents: bool, with_params: bool)
     return names
 
 
-def deterministic_draws(estimate: Estimate, names: list[str], params: Params, latents: Params) -> dict[str, Tensor]:
+def deterministic_draws(
+    estimate: Estimate, program: Program, names: list[str], params: Params, latents: Params
+) -> dict[str, Tensor]:
     """Their values under each draw."""
-    program = estimate.program
 
     def one(values: dict[str, Tensor]) -> dict[str, Tensor]:
         run = program.run({name: values[name] for name in params}, {name: values[name] for name in latents})

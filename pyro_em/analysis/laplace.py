@@ -29,8 +29,8 @@ class Draws:
 
 def laplace_draws(uncertainty: Uncertainty, count: int, kind: str, clusters: Any = None) -> Draws:
     """Entries on a boundary are held there, and so is the position along any direction that is not identified."""
-    information = uncertainty.information
-    params, objective, noise = _valid_draws(information, uncertainty.root(kind, clusters), count)
+    information, root = uncertainty.information, uncertainty.root(kind, clusters)
+    params, objective, noise = _valid_draws(information, root, count)
     stats = {"lp": objective}
     attrs: dict[str, Any] = {
         "method": "laplace" if kind == "observed" else "sandwich",
@@ -38,7 +38,9 @@ def laplace_draws(uncertainty: Uncertainty, count: int, kind: str, clusters: Any
         "boundary": listed(information.boundary),
         "unidentified": listed(information.unidentified),
     }
-    notes = uncertainty.cautions("held there in every draw", "drawn only along the directions that are")
+    notes = uncertainty.cautions(
+        "held there in every draw", "drawn only along the directions that are", uncertainty.spreads(root)
+    )
     if kind == "observed":  # the sandwich does not aim at the likelihood's shape
         log_weights = (objective + 0.5 * noise.square().sum(1)).log_softmax(0)
         stats["log_importance_weight"] = log_weights

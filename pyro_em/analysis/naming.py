@@ -10,12 +10,13 @@ from ..program import Program, Site
 from .observations import full_shape, site_observing
 
 SAMPLE_DIMS = ("chain", "draw")
+SOURCE = "source_row"  # the labels of rows that repeat
 
 
 def storable(name: Any) -> str:
     """A name that xarray and netCDF take."""
     name = str(name).replace("/", "_")
-    return name + "_" * (name in SAMPLE_DIMS)
+    return name + "_" * (name in (*SAMPLE_DIMS, SOURCE, ""))
 
 
 def plain_labels(axis: Any) -> np.ndarray:
@@ -38,7 +39,14 @@ class Naming:
         self.program, self.given = program, {name: [d] if isinstance(d, str) else d for name, d in dims.items()}
         if unknown := sorted(dims.keys() - (variables := set(variables))):
             raise ValueError(f"`dims` names {unknown[0]!r}, which is not a parameter, site or argument of the model")
-        self.taken = {*map(storable, variables)}
+        self.taken: set[str] = set()
+        self.variables: dict[str, str] = {}  # the name that each is stored under
+        for name in sorted(variables, key=lambda name: (storable(name) != name, name)):
+            stored = storable(name)
+            while stored in self.taken:
+                stored += "_"
+            self.taken.add(stored)
+            self.variables[name] = stored
         self.sizes: dict[str, int] = {}
         self.chosen = {storable(name): plain_labels(values) for name, values in coords.items()}
         self.labels: dict[str, np.ndarray] = {}

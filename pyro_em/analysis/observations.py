@@ -32,6 +32,13 @@ def require_simulable(program: Program) -> None:
                 f"site {site.name!r} cannot be simulated, since its distribution does not know how long the data are. "
                 "Give an HMM its `duration=`, or any other distribution the event shape of the data."
             )
+        if isinstance(site.distribution, torch.distributions.Multinomial):
+            totals = observed(site).sum(-1)
+            if ((totals - site.distribution.total_count).abs() > 0).any():
+                raise IntractableError(
+                    f"site {site.name!r} cannot be simulated, since a Multinomial draws `total_count="
+                    f"{site.distribution.total_count}` in every row, and the data have other totals."
+                )
 
 
 def _given(site: Site) -> Tensor:

@@ -12,9 +12,10 @@ from ..planning import make_plan
 from ..program import Program, isolated
 from ..program.drawing import value_shape
 from ..progress import Progress
-from .observations import data_sites
+from .criteria import same_values
+from .observations import data_sites, observed
 from .refitting import observing, simulated
-from .weighting import repeated_rows, written_out
+from .weighting import repeated_rows, scaled_site, written_out
 
 _TOL = 1e-3  # nats; a replicate with a class too many crawls on for digits that no p-value needs
 
@@ -52,6 +53,11 @@ def ratio_test(
 
 
 def _unweighted(estimate: Estimate) -> Program:
+    if name := scaled_site(estimate.program):
+        raise ValueError(
+            f"site {name!r} is under `poutine.scale`, and the test simulates each row once; "
+            "pass frequencies to `fit` as `weights=` instead"
+        )
     if estimate.options.weights is None:
         return estimate.program
     rows = repeated_rows(estimate)
@@ -65,12 +71,22 @@ def _unweighted(estimate: Estimate) -> Program:
 
 def _twins(small: Program, large: Program) -> dict[str, str]:
     """For each observed site of one model, that of the other: by name, or failing that in order."""
-    ours, theirs = ({site.name: value_shape(site) for site in data_sites(program)} for program in (small, large))
-    if ours == theirs:
-        return {name: name for name in ours}
-    if list(ours.values()) != list(theirs.values()):
-        raise ValueError(f"the two models must observe sites of the same shapes, but have {ours} and {theirs}")
-    return dict(zip(ours, theirs, strict=True))
+    ours, theirs = ({site.name: site for site in data_sites(program)} for program in (small, large))
+    if not ours:
+        raise ValueError("the test simulates data, and the model has no site with `obs=` to simulate")
+    names = ours if ours.keys() == theirs.keys() else theirs
+    shapes = [{name: value_shape(sites[name]) for name in order} for sites, order in ((ours, ours), (theirs, names))]
+    if list(shapes[0].values()) != list(shapes[1].values()):
+        raise ValueError(f"the two models must observe sites of the same shapes, but have {shapes[0]} and {shapes[1]}")
+    twins = dict(zip(ours, names, strict=True))
+    for name, twin in twins.items():
+        # A simulated row goes into the same place in both models, where it must meet the same covariates and gaps.
+        if not same_values(observed(ours[name]), observed(theirs[twin])):
+            raise ValueError(
+                f"site {name!r} of the null and site {twin!r} of the alternative hold their values in different "
+                "places. Fit both models to the same rows, in the same order."
+            )
+    return twins
 
 
 def _maximum(estimate: Estimate, program: Program) -> float:

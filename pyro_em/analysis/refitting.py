@@ -1,5 +1,6 @@
 """Fit again from an estimate: on the same rows under other weights, or on simulated data."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from ..em.loop import Climb, Climbs, Rule
 from ..families.base import AT_FLOOR
 from ..planning import Plan
+from ..planning.newton import Newton
 from ..posteriors import engine_for
 from ..program import Program, record
 from .observations import data_sites, require_simulable
@@ -44,7 +46,9 @@ def reweighted(plan: Plan, factors: Tensor) -> Plan:
         weights = own if part.weights is None else own * part.weights
         engine = engine_for(part.engine.terms, part.latents, part.plate, weights)
         parts.append(replace(part, engine=engine, weights=weights))
-    return replace(plan, parts=parts)
+    numeric = copy.copy(plan.numeric)
+    numeric.newton = Newton(numeric.newton.logarithmic)  # a curvature kept from other weights can stall the climb
+    return replace(plan, parts=parts, numeric=numeric)
 
 
 def simulated(program: Program, params: Mapping[str, Tensor]) -> dict[str, Tensor]:

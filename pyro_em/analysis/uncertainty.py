@@ -8,18 +8,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import Packing, Plan
 from ..program import Program, isolated
+from ..program.sites import base_constraint
 from .information import Information, observed_information
 from .refitting import climb_from, params_of
 from .surface import Surface, objective_at
-from .weighting import are_frequencies, cluster_codes, row_weights
+from .weighting import are_frequencies, cluster_codes, row_weights, scaled_site
 
 MOST_COORDINATES = 3000  # the information is a dense matrix
 _SCORE_STEP = 0.01
+_LEAST_SPREAD = 0.01  # of the error by the observed information
+MOST_SCORES = 50_000_000  # held at once: 400 MB
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,10 @@ class Errors:
 
 
 def network_weights(program: Program) -> set[str]:
-    """The parameters that belong to an `nn.Module`."""
-    return {name for name, item in program.parameters.items() if isinstance(item.leaf, torch.nn.Parameter)}
+    """The parameters that belong to an `nn.Module`. Modules with no matrix of weights among them are no network."""
+    own = {name: item for name, item in program.parameters.items() if isinstance(item.leaf, torch.nn.Parameter)}
+    matrices = (item.value.dim() > 1 and base_constraint(item.constraint) is constraints.real for item in own.values())
+    return set(own) if any(matrices) else set()
 
 
 def listed(flags: Mapping[str, Tensor], most: int | None = None) -> str:
@@ -99,9 +105,13 @@ class Uncertainty:
     def information(self) -> Information:
         if self.obstacle:
             raise IntractableError(f"this fit has no standard errors: {self.obstacle}")
-        unit = 1.0 if are_frequencies(self.weights) else float(self.weights[self.weights > 0].mean())
-        with isolated(0):
-            return observed_information(Surface(self.plan, self.maximum), unit)
+        with torch.inference_mode(False), isolated(0):  # or every gradient would be 0
+            return observed_information(Surface(self.plan, self.maximum), self._unit)
+
+    @property
+    def _unit(self) -> float:
+        """What one row weighs."""
+        return 1.0 if are_frequencies(self.weights) else float(self.weights[self.weights > 0].mean())
 
     def kind(self, kind: str | None, clusters: Any) -> str:
         """The kind of errors asked for, or the one that suits the weights and clusters."""
@@ -126,15 +136,21 @@ class Uncertainty:
         found = Errors(kind, {name: torch.zeros_like(value) for name, value in params.items()}, *flags)
         if not self.estimate.program.free:
             return found
-        information, root = self.information, self.root(kind, clusters)
-        for name, error in information.surface.by_name(information.surface.slopes(root).norm(dim=0)).items():
+        information = self.information
+        for name, error in self.spreads(self.root(kind, clusters)).items():
             found.boundary[name] |= information.boundary[name]
             found.unidentified[name] |= information.unidentified[name]
             found.standard_errors[name] = error.masked_fill(found.boundary[name] | found.unidentified[name], math.nan)
         return found
 
-    def cautions(self, held: str = "", loose: str = "") -> list[str]:
-        """Warnings: of an unfinished fit, and of each kind of flagged entry for which a consequence is given."""
+    def spreads(self, root: Tensor) -> dict[str, Tensor]:
+        """The deviation of each constrained entry under the covariance with this root."""
+        surface = self.information.surface
+        with torch.inference_mode(False):
+            return surface.by_name(surface.slopes(root.clone()).norm(dim=0))
+
+    def cautions(self, held: str = "", loose: str = "", spreads: Mapping[str, Tensor] | None = None) -> list[str]:
+        """Warnings: of the fit, of each kind of flagged entry given a consequence, and of `spreads` that vanish."""
         if not self.estimate.program.free:
             return []
         outcome, notes = self.estimate.outcome, []
@@ -142,11 +158,29 @@ class Uncertainty:
             notes.append(f"on a boundary, and so {held}: {names}")
         if loose and (names := listed(self.information.unidentified, 6)):
             notes.append(f"not identified by the data, and so {loose}: {names}")
+        if spreads and (names := listed(self._vanishing(spreads), 6)):
+            notes.append(
+                "next to no spread between the rows or clusters, as when a single one decides the estimate, and so "
+                f"far too certain by the sandwich or the bootstrap: {names}"
+            )
+        if name := scaled_site(self.estimate.program):
+            notes.append(
+                f"site {name!r} is under `poutine.scale`. The observed information takes a scaled row for that many "
+                "rows, but the sandwich, the bootstrap and `az.loo` take it for one. Pass `weights=` to `fit` instead."
+            )
         if self.estimate.inference == "em" and not outcome.converged:
             notes.append(
                 f"the curvature measures uncertainty only at a maximum, and this fit is not converged: {outcome.status}"
             )
         return notes
+
+    def _vanishing(self, spreads: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        information = self.information
+        return {
+            name: (spreads[name] < _LEAST_SPREAD * self._unit**0.5 * error)
+            & ~(information.boundary[name] | information.unidentified[name])
+            for name, error in self.spreads(information.root).items()
+        }
 
 
 def _sandwich(information: Information, weights: Tensor, clusters: Tensor | None) -> Tensor:
@@ -164,12 +198,17 @@ def _sandwich(information: Information, weights: Tensor, clusters: Tensor | None
     if (units := float(counts.sum())) < 2:
         raise ValueError("sandwich errors need at least two independent rows; use kind='observed' for one series")
 
-    scores = weights.new_zeros(len(directions), len(counts))
+    # Independent scores may be pooled under random signs: the sum of their squares keeps its expectation.
+    pools = min(len(counts), MOST_SCORES // len(directions))
+    places, sizes = torch.arange(len(counts)), (counts * units / (units - 1)).sqrt()
+    if pools < len(counts):
+        places, sizes = torch.randperm(len(counts)) % pools, sizes * (2 * torch.randint(2, sizes.shape) - 1)
+    scores = weights.new_zeros(len(directions), pools)
     for line, step in zip(scores, _SCORE_STEP * directions, strict=True):
         up, down = surface.pointwise(surface.centre + torch.stack([step, -step]))[:, used]
         score = factors * (up - down) / (2 * _SCORE_STEP)
-        line.index_add_(0, torch.arange(len(score)) if clusters is None else clusters, score)
-    scores -= (scores @ counts / units)[:, None]  # under a prior, the likelihood's scores do not sum to zero
-    scores *= (counts * units / (units - 1)).sqrt()
+        score = score if clusters is None else torch.bincount(clusters, score)
+        score -= score @ counts / units  # under a prior, the likelihood's scores do not sum to zero
+        line.index_add_(0, places, score * sizes)
     values, vectors = torch.linalg.eigh(scores @ scores.T)
     return values.clamp(min=0).sqrt()[:, None] * vectors.T @ (directions / information.information[:, None])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..estimate import Estimate
 from ..program import Program, record
+from .observations import data_sites
 
 
 def row_weights(estimate: Estimate) -> Tensor:
@@ -29,11 +30,18 @@ def repeated_rows(estimate: Estimate) -> Tensor | None:
 
 def written_out(program: Program, rows: Tensor) -> Program | None:
     """The model read on these rows; None if it holds sizes or data of its own."""
+    if len(rows) == program.rows and written_out(program, torch.cat([rows, rows[:1]])) is None:
+        return None  # data of the model's own would go unnoticed at their own length
     try:
         longer = record(program.take(rows), program.reading)
     except (RuntimeError, ValueError, IndexError):
         return None
     return longer if longer.rows == len(rows) and longer.row_plate is not None else None
+
+
+def scaled_site(program: Program) -> str | None:
+    """An observed site under `poutine.scale`. Nothing tells whether that counts rows, weighs them or tempers them."""
+    return next((site.name for site in data_sites(program) if torch.as_tensor(site.scale != 1).any()), None)
 
 
 def cluster_codes(clusters: Any, rows: int) -> Tensor:

@@ -63,6 +63,12 @@ def one_normal(x):
         pyro.sample("y", dist.Normal(mean, sd), obs=x)
 
 
+def group_means(group, y, groups):
+    mean = pyro.param("mean", torch.zeros(groups))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(mean[group], 1.0), obs=y)
+
+
 def chain(x, knows_its_length=True):
     transition = pyro.param("transition", 0.1 + 0.8 * torch.eye(2), constraint=constraints.simplex)
     mean = pyro.param("mean", torch.tensor([0.0, 4.0]))

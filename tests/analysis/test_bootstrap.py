@@ -1,8 +1,9 @@
 import numpy as np
+import pyro
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from subjects import DAYS, DEATHS, chain, fit, normals, one_normal, two_groups
+from subjects import DAYS, DEATHS, chain, fit, group_means, normals, one_normal, two_groups
 
 from pyro_em import FitWarning
 from pyro_em.analysis.bootstrap import aligned
@@ -62,3 +63,32 @@ def test_collapsed_refits_are_replaced_and_reported():
         data = fitted.to_arviz(40, "bootstrap", progress=False)
     assert data.posterior.sizes["draw"] == 40 and data.attrs["failed_refits"] > 2
     assert data.posterior["sd"].min() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("last", "words"), [([0], r"not identified.*: mean\[1\]$"), ([1], r"far too certain.*: mean\[1\]$")]
+)
+def test_an_entry_that_no_refit_can_move_is_reported(last, words):
+    fitted = fit(group_means, [0] * 30 + last, two_groups(31), 2)
+    with pytest.warns(FitWarning, match=words):
+        spread(fitted, "mean", 20)
+
+
+def test_a_boundary_that_no_refit_leaves_is_reported():
+    def coin(heads):
+        p = pyro.param("p", torch.tensor(0.5), torch.distributions.constraints.unit_interval)
+        with pyro.plate("tosses", len(heads)):
+            pyro.sample("heads", pyro.distributions.Bernoulli(p), obs=heads)
+
+    with pytest.warns(FitWarning, match="left there by every refit.*: p$"):
+        spread(fit(coin, [1.0] * 9), "p", 10)
+
+
+def test_refits_of_a_median_leave_the_estimate():
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", pyro.distributions.Laplace(pyro.param("median", torch.tensor(0.0)), 1.0), obs=x)
+
+    x = np.random.default_rng(0).laplace(size=400)
+    expected = np.median(np.random.default_rng(0).choice(x, (500, 400)), 1).std()
+    assert spread(fit(model, x), "median", 15) == pytest.approx(expected, 0.5)

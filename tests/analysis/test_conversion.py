@@ -348,3 +348,85 @@ def test_svi_on_an_exact_likelihood_has_errors_only_near_a_maximum():
 def test_bad_options(options, words):
     with pytest.raises(ValueError, match=words):
         fit(normals, two_groups()).to_arviz(**options)
+
+
+def test_names_that_would_be_stored_alike_stay_apart(tmp_path):
+    names = ["a/b", "a_b", "source_row", ""]
+
+    def model(x):
+        mean = torch.stack([pyro.param(name, torch.tensor(0.0)) for name in names])
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(mean, 0.01).to_event(1), obs=x)
+
+    data = fit(model, [[1.0, 2.0, 3.0, 4.0]] * 2, weights=[1, 2]).to_arviz(5)
+    found = {name: round(float(value.mean())) for name, value in data.posterior.data_vars.items()}
+    assert found == {"a_b_": 1, "a_b": 2, "source_row_": 3, "_": 4}
+    data.to_netcdf(str(tmp_path / "fit.nc"))
+
+
+def test_each_copy_of_a_repeated_row_has_its_own_latent():
+    winter = fit(poissons, DEATHS, weights=DAYS).to_arviz(50, latents=True).posterior["winter"].values[0]
+    assert winter.shape == (50, 1096) and winter[:, : DAYS[0]].std(1).mean() > 0.3
+
+
+def test_frequencies_that_sum_to_the_rows_do_not_mislabel_data_that_the_model_holds():
+    x = torch.tensor([1.0, 5.0, 9.0])
+    data = fit(lambda: one_normal(x), weights=[2, 0, 1], fixed="sd").to_arviz(5)
+    assert "source_row" not in data.observed_data.coords
+    assert_array_equal(data.constant_data["weights"], [2, 0, 1])
+
+
+def test_labels_that_repeat_are_kept():
+    data = fit(one_normal, pd.Series([1.0, 2.0, 4.0], list("aab")), fixed="sd").to_arviz(5)
+    assert data.log_likelihood["source_row"].values.tolist() == ["a", "a", "b"]
+    data = fit(one_normal, [1.0, 2.0, 4.0], weights=[2, 0, 3], fixed="sd").to_arviz(5, coords={"rows": list("abc")})
+    assert data.log_likelihood["source_row"].values.tolist() == list("aaccc")
+
+
+def test_rescaling_the_posterior_leaves_lazy_draws_alone():
+    data = fit(one_normal, two_groups(400)).to_arviz()
+    data.posterior["mean"].values[:] += 100
+    assert float(data.posterior_predictive["y"].mean()) == pytest.approx(two_groups(400).mean(), abs=0.05)
+
+
+def test_a_multinomial_is_not_simulated_at_another_total():
+    def model(counts):
+        probs = pyro.param("probs", torch.ones(2) / 2, constraints.simplex)
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.Multinomial(20, probs), obs=counts)
+
+    assert "posterior_predictive" in groups(fit(model, [[12, 8], [9, 11]]).to_arviz(5))
+    with pytest.warns(FitWarning, match="other totals"):
+        assert "posterior_predictive" not in groups(fit(model, [[12, 8], [3, 4]]).to_arviz(5))
+
+
+def test_a_module_that_is_no_network_keeps_its_parameters_after_svi():
+    class Model(pyro.nn.PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.mean = pyro.nn.PyroParam(torch.tensor([0.0, 4.0]))
+
+        def forward(self, x):
+            mean = self.mean
+            with pyro.plate("rows", len(x)):
+                pyro.sample("x", dist.Normal(mean[pyro.sample("z", dist.Bernoulli(0.5)).long()], 1.0), obs=x)
+
+    exact = fit(Model(), two_groups(100))
+    with pytest.warns(FitWarning):
+        fitted = fit(Model(), two_groups(100), inference="vae", init=exact, starts=1, max_steps=1)
+    assert_allclose(fitted.standard_errors["mean"], exact.standard_errors["mean"], 1e-3)
+    assert_array_equal(fitted.to_arviz(5).point_estimate["mean"], fitted.params["mean"])
+
+
+def test_variational_em_fits_a_q_to_new_and_to_repeated_rows():
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            level = pyro.sample("level", dist.Normal(pyro.param("mean", torch.tensor(0.0)), 1.0))
+            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
+
+    fitted = fit(model, [-4.0, 4.0], inference="variational_em", weights=[1, 2], fixed="mean", starts=1)
+    found = fitted.posterior([-2.0, 6.0])["level"].mean
+    assert not found.requires_grad
+    assert_allclose(found, [-1, 3], atol=0.2)
+    assert_allclose(fitted.predict([2.0])["level"], [1], atol=0.2)
+    assert_allclose(fitted.to_arviz(500).posterior["level"].mean(("chain", "draw")), [-2, 2, 2], atol=0.2)

@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.mixture import GaussianMixture
 from subjects import DAYS, DEATHS, chain, faithful, fit, normals, one_normal, poissons, two_groups
 
-from pyro_em import compare, likelihood_ratio_test
+from pyro_em import FitWarning, compare, likelihood_ratio_test
 from pyro_em.analysis.refitting import observing
 from pyro_em.program import isolated
 
@@ -79,3 +79,61 @@ def test_simulated_data_keep_the_gaps():
     with isolated(0):
         program = observing(fit(one_normal, [1.0, np.nan, 3.0])._estimate.program, {"y": torch.tensor([7.0, 8.0, 9.0])})
     assert program.sites[0].value[program.sites[0].present].tolist() == [7, 9]
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(0.0, -1.0), (1.7e9, 100.0)])
+def test_data_with_nearly_the_same_moments_are_told_apart(shift, factor):
+    x = two_groups()
+    with pytest.raises(ValueError, match="different values"):
+        compare({"a": fit(one_normal, shift + x), "b": fit(one_normal, shift + factor * x)})
+
+
+def test_rounding_does_not_make_other_data():
+    x = 1000 + two_groups()
+    copies = {"double": x, "single": x.astype(np.float32), "converted": x * 2.54 / 2.54}
+    assert compare({name: fit(one_normal, values) for name, values in copies.items()}).delta.max() < 0.01
+
+
+def test_compare_reports_models_with_different_rows():
+    def panel(y, classes):
+        mean = pyro.param("mean", torch.tensor([0.0, 4.0]))
+        with pyro.plate("people", len(y), dim=-2):
+            z = pyro.sample("z", dist.Bernoulli(0.5)).long() if classes else 0
+            with pyro.plate("visits", y.shape[1], dim=-1):
+                pyro.sample("y", dist.Normal(mean[z], 1.0), obs=y)
+
+    y = two_groups().reshape(10, 30)
+    with pytest.warns(FitWarning, match="30 in 'one', 10 in 'two'"):
+        compare({"one": fit(panel, y, False), "two": fit(panel, y, True)})
+
+
+def test_a_scale_counts_rows_with_latents_and_without():
+    def scaled(model):
+        return fit(lambda counts, days: pyro.poutine.scale(model, days)(counts), DEATHS, DAYS)
+
+    small, large = scaled(one_normal), scaled(poissons)
+    assert small.bic == pytest.approx(fit(one_normal, DEATHS, weights=DAYS).bic)
+    assert large.bic == pytest.approx(fit(poissons, DEATHS, weights=DAYS).bic)
+    with pytest.raises(ValueError, match="`weights=`"):
+        likelihood_ratio_test(small, large)
+    with pytest.warns(FitWarning, match="poutine.scale"):
+        large.to_arviz(10)
+
+
+def test_the_ratio_refuses_rows_in_another_order():
+    def polynomial(x, y, terms):
+        coef = pyro.param("coef", torch.zeros(terms))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(x[:, None] ** torch.arange(terms) @ coef, 1.0), obs=y)
+
+    x, y = two_groups(30), two_groups(30, seed=1)
+    with pytest.raises(ValueError, match="same order"):
+        likelihood_ratio_test(fit(polynomial, x, y, 2), fit(polynomial, x[::-1], y[::-1], 3))
+
+
+def test_the_ratio_reports_a_degenerate_fit():
+    x = np.append(two_groups(40, gap=0), [30.0] * 3)
+    with pytest.warns(FitWarning):
+        collapsed = fit(normals, x, (0.0, 30.0), starts=1)
+    with pytest.warns(FitWarning, match="'alternative' is degenerate"):
+        likelihood_ratio_test(fit(one_normal, x), collapsed, 1, progress=False)

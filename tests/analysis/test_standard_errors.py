@@ -11,6 +11,7 @@ from subjects import (
     fit,
     flat,
     galton,
+    group_means,
     inverse_information,
     normals,
     normals_log_density,
@@ -21,6 +22,8 @@ from subjects import (
 from torch.distributions import constraints
 
 from pyro_em import FitWarning
+from pyro_em.analysis import uncertainty
+from pyro_em.planning import Plan
 
 NAMES = "share", "mean", "sd"
 
@@ -248,9 +251,10 @@ def test_an_unfinished_fit_says_so():
         fitted.errors()
 
 
-def test_errors_need_no_gradient_mode_of_the_callers():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_errors_need_no_gradient_mode_of_the_callers(mode):
     fitted = fit(one_normal, two_groups(100), fixed="sd")
-    with torch.no_grad():
+    with mode():
         assert fitted.standard_errors["mean"] == pytest.approx(0.1)
 
 
@@ -267,3 +271,27 @@ def test_errors_need_no_gradient_mode_of_the_callers():
 def test_bad_options(options, words):
     with pytest.raises(ValueError, match=words):
         fit(one_normal, two_groups(4)).errors(**options)
+
+
+def test_a_sandwich_that_rests_on_one_cluster_is_reported():
+    group = np.arange(40) // 30
+    fitted = fit(group_means, group, two_groups(40), 2)
+    with pytest.warns(FitWarning, match=r"far too certain.*: mean\[1\]$"):
+        fitted.errors(clusters=np.arange(40) // 10)
+
+
+def test_scores_too_many_to_hold_are_pooled(monkeypatch):
+    x = two_groups(6000)
+    fitted = fit(one_normal, np.sort(x), weights=1 + np.arange(6000) % 3)
+    exact = flat(fitted.errors("sandwich").standard_errors, "mean", "sd")
+    monkeypatch.setattr(uncertainty, "MOST_SCORES", 4000)
+    pooled = flat(fitted.errors("sandwich").standard_errors, "mean", "sd")
+    assert_allclose(pooled, exact, 0.05)
+    assert (pooled != exact).all()
+
+
+def test_a_model_without_latents_passes_over_its_data_a_few_times(monkeypatch):
+    fitted, points, expect = fit(group_means, np.arange(300) % 30, two_groups(), 30), [], Plan.expect
+    monkeypatch.setattr(Plan, "expect", lambda plan, theta: (points.append(len(theta)), expect(plan, theta))[1])
+    assert_allclose(fitted.standard_errors["mean"], 10**-0.5, 1e-6)
+    assert sum(points) < 5
