@@ -52,14 +52,11 @@ def splits(pair: Pair, values: Mapping[str, Tensor], style: Style, way: Way | No
     if layout.plate is None or layout.rows < 4 or any(layout.plate not in site.plates for site in pair.grid.left):
         return False
     generator = torch.Generator().manual_seed(0)
-    nudged = {name: item.nudged(values.get(name, item.value), generator) for name, item in pair.parameters.items()}
-    nudged |= {
-        name: value for name, value in values.items() if isinstance(pair.parameters[name].leaf, torch.nn.Parameter)
-    }
-    # Per-row weights that all start alike would hide that the rows have been renumbered.
-    nudged = {
-        name: pair.parameters[name].nudged(v, generator) if layout.rows in v.shape else v for name, v in nudged.items()
-    }
+    nudged = {name: values.get(name, item.value) for name, item in pair.parameters.items()}
+    for name, item in pair.parameters.items():
+        # A slope of 0 would hide a covariate, and per-row weights that start alike would hide that rows have moved.
+        if not isinstance(item.leaf, torch.nn.Parameter) or layout.rows in item.value.shape or not nudged[name].any():
+            nudged[name] = item.nudged(nudged[name], generator)
     more = None if layout.rows <= _WHOLE_UP_TO else torch.randperm(layout.rows, generator=generator)[:255]
     places = torch.randperm(layout.rows if more is None else len(more), generator=generator)[
         : min(layout.rows // 2, 61)

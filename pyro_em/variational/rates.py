@@ -33,6 +33,9 @@ STEP, MOST_STEP = 0.3, 0.1
 # unless the entry or the data are larger.
 MOST_UNIT = 3.0
 PROBES, PROBES_WITH_NETWORKS = 12, 3
+STEADY_ROUNDS = 4
+# Observations of more than this size are out of reach of a network as it is initialised.
+LARGE_DATA = 10.0
 
 
 class Rates:
@@ -43,9 +46,15 @@ class Rates:
     ) -> None:
         self.pair, self.weights, self._batch, self._batches = pair, weights, batch, batches
         self._probe = Captured(self._squared_scores, weights.state, pair.owners)
+        self._rounds, self._units = 0, dict[str, Tensor]()
 
     def __call__(self, names: Collection[str]) -> dict[str, Tensor]:
-        units = self.units()
+        # On data of about unit size a network's units change slowly, and probing it costs several steps.
+        steady = self.pair.layout.network_weights and self.data_size <= LARGE_DATA
+        if not steady or self._rounds % STEADY_ROUNDS == 0:
+            self._units = self.units()
+        self._rounds += 1
+        units = self._units
         sizes: dict[tuple, int] = {}
         for name, leaf in self.weights.leaves.items():
             sizes[self._group(name)] = sizes.get(self._group(name), 0) + leaf.numel()

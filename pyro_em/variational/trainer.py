@@ -17,7 +17,7 @@ from .objective import Elbo, Imitation, Judge, Objective
 from .optimisers import Adam, Borrowed, Optimiser
 from .pair import Pair
 from .probing import CHUNK_ENTRIES, row_entries
-from .rates import Rates
+from .rates import LARGE_DATA, Rates
 from .weights import Weights
 
 NETWORK_BATCH, WHOLE_UP_TO, PLAIN_BATCH = 128, 2048, 1024
@@ -25,8 +25,6 @@ NETWORK_BATCH, WHOLE_UP_TO, PLAIN_BATCH = 128, 2048, 1024
 E_STEPS, TABLE_RATE = 3, 0.05
 # The most rows that a round is judged on.
 JUDGED_ROWS, JUDGED_ROWS_WITH_NETWORKS = 32_768, 2048
-# Observations of more than this size are out of reach of a network as it is initialised.
-LARGE_DATA = 10.0
 
 
 class Trainer:

@@ -70,7 +70,8 @@ class _Training:
         batcher = self._batcher(initial)
         usable = None if options.weights is None or batcher.style is None else options.weights.nonzero()[:, 0]
         if options.weights is None or usable is not None:
-            checks.require_finite_start(self.pair, initial, next(batcher.chunks(chunk_size(self.pair), usable)))
+            size = chunk_size(self.pair) if self.pair.grid.guided else 256  # impossible states may show in few rows
+            checks.require_finite_start(self.pair, initial, next(batcher.chunks(size, usable)))
         dtype = torch.float32 if _single_precision_serves(layout, options) else torch.float64
         self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
         pair, batcher = Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
@@ -196,9 +197,11 @@ class _Training:
 
     def _close_history(self, params: dict[str, Tensor]) -> None:
         judge = self.trainer.judge(self.trainer.all_rows)
-        with torch.no_grad():
-            log_prior = self.trainer.pair.evaluate(self.trainer.weights.values(), judge.batches[0]).log_prior()
-        prior = 0.0 if log_prior is None else float(log_prior)
+        prior = 0.0
+        if self.program.priors:
+            with torch.no_grad():
+                log_prior = self.trainer.pair.evaluate(self.trainer.weights.values(), judge.batches[0]).log_prior()
+            prior = 0.0 if log_prior is None else float(log_prior)
         self.history.marks[len(self.history.lines)] = params
         self.history.lines.append((judge() - prior, prior))
 
