@@ -25,7 +25,12 @@ def full_shape(site: Site) -> tuple[int, ...]:
 
 
 def require_simulable(program: Program) -> None:
-    """Raise for a site whose draws would not have the shape of its data."""
+    """Raise if running the model forward would not give data of the shape and the density that were fitted."""
+    for site in (site for unit in program.units for site in unit.sites if isinstance(site.distribution, dist.Unit)):
+        raise IntractableError(
+            f"the model cannot be simulated, since the `pyro.factor` {site.name!r} is part of its likelihood and a "
+            "simulation would ignore it. Write that term as a distribution with `obs=`."
+        )
     for site in data_sites(program):
         if full_shape(site) != value_shape(site) or getattr(site.distribution, "duration", 1) is None:
             raise IntractableError(

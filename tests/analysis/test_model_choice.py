@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.mixture import GaussianMixture
 from subjects import DAYS, DEATHS, chain, faithful, fit, normals, one_normal, poissons, two_groups
 
-from pyro_em import FitWarning, compare, likelihood_ratio_test
+from pyro_em import FitWarning, IntractableError, compare, likelihood_ratio_test
 from pyro_em.analysis.refitting import observing
 from pyro_em.program import isolated
 
@@ -137,3 +137,18 @@ def test_the_ratio_reports_a_degenerate_fit():
         collapsed = fit(normals, x, (0.0, 30.0), starts=1)
     with pytest.warns(FitWarning, match="'alternative' is degenerate"):
         likelihood_ratio_test(fit(one_normal, x), collapsed, 1, progress=False)
+
+
+def test_a_likelihood_with_a_factor_is_not_simulated_without_it():
+    def truncated(counts):
+        rate = pyro.param("log_rate", torch.tensor(0.0)).exp()
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.Poisson(rate), obs=counts)
+            pyro.factor("never_zero", -torch.log1p(-torch.exp(-rate)))
+
+    counts = DEATHS.repeat(DAYS)[DAYS[0] :]
+    null, alternative = fit(truncated, counts, fixed="log_rate"), fit(truncated, counts)
+    with pytest.raises(IntractableError, match="'never_zero'"):
+        likelihood_ratio_test(null, alternative, 3)
+    with pytest.warns(FitWarning, match="posterior_predictive is left out"):
+        alternative.to_arviz(10)
