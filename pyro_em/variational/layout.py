@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import IntractableError
-from ..planning.tractable import _require_whole_values as require_whole_values
+from ..planning.tractable import require_whole_values as require_whole_values
 from ..program import MOST_STATES, Call, Plate, Program, Role, Site
 from ..program.modules import module_mode
 
