@@ -18,7 +18,7 @@ class TextError(ValueError):
 
 
 def convert(value: Any, *, copy: bool = True) -> Any:
-    """A tensor for anything array-like, also among a dict's values; any other argument passes through.
+    """A tensor for anything array-like, also inside a dict, tuple or list; any other argument passes through.
 
     With `copy=False` tensors come back as they are, and arrays share their memory where they can.
     """
@@ -34,6 +34,8 @@ def convert(value: Any, *, copy: bool = True) -> Any:
         return _from_array(value, copy)
     if isinstance(value, list) and _holds_numbers(value):
         return _from_array(np.array(value), copy=False)
+    if type(value) in (tuple, list):
+        return type(value)(item if isinstance(item, list) else convert(item, copy=copy) for item in value)
     return value
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 
 from .em.fingerprint import Planned, fingerprint
@@ -14,7 +15,7 @@ from .errors import IntractableError
 from .method import Options, Outcome
 from .planning import Plan, make_plan
 from .posteriors import Posterior
-from .program import Call, Program, Role, isolated, record
+from .program import MOST_STATES, Call, Program, Role, isolated, record
 from .program.loading import load_program, require_separate_rows, site_reducing_rows
 
 
@@ -50,15 +51,28 @@ class Estimate:
                 return
             kwargs = self.program.call.kwargs if model_kwargs is None else model_kwargs
             reading = replace(self.program.reading, values=self.params)
-            roles = {site.name: "integrate" for site in self.program.sites if site.role is Role.INTEGRATED}
+            # An observation that is now left out is not a parameter, wherever it stands.
+            roles = {site.name: "integrate" for site in self.program.sites if site.role is not Role.MODE}
             program = load_program(
                 self.program.call.model, args or self.program.call.args, kwargs, reading, roles, strict=False
             )
+            program = self._without_predictions(program) if approximation is None else program
             if unknown := sorted(program.parameters.keys() - self.params.keys()):
                 raise ValueError(f"on this data the model has a parameter that was not fitted: {unknown[0]!r}")
             if self._reducing_site and not self._is_training_data(program):
                 require_separate_rows(self.program, self.params, "scoring other data")
             yield program
+
+    def _without_predictions(self, program: Program) -> Program:
+        """Hide each site that had data in training, has none now, and feeds no other: it integrates to 1."""
+        observed = {site.name for site in self.program.sites if site.role is Role.OBSERVED}
+        open_sites = [site for site in program.sites if site.name in observed and not site.hidden]
+        idle = {site.name for site in open_sites if site.role is not Role.OBSERVED and site.num_states > MOST_STATES}
+        idle -= {name for site in program.sites if site.name not in idle for name in program.inputs(site)}
+        if not idle:
+            return program
+        call = replace(program.call, model=poutine.block(program.call.model, hide=sorted(idle)))
+        return record(call, replace(self.program.reading, values=self.params))
 
     def plan_for(self, program: Program) -> Plan | None:
         """The exact E-step for a program that came from `on`."""

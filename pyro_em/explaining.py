@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .errors import IntractableError
-from .planning import make_plan
+from .planning import make_plan, require_fittable
 from .planning.report import describe
 from .program import Reading, isolated
 from .program.loading import load_program
@@ -25,6 +25,8 @@ def explain(
         reading = Reading(fixed=frozenset([fixed] if isinstance(fixed, str) else fixed))
         program = load_program(model, args, model_kwargs or {}, reading, roles)
         try:
-            return describe(program, make_plan(program))
+            plan = make_plan(program)
+            require_fittable(program)
+            return describe(program, plan)
         except IntractableError as refusal:
             return describe(program, None, str(refusal))

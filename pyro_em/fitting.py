@@ -14,7 +14,7 @@ from .em import search
 from .errors import FitInterrupted, FitWarning
 from .estimate import Estimate
 from .method import Options
-from .planning import make_plan
+from .planning import make_plan, require_fittable
 from .program import Program, Reading, isolated
 from .program.loading import load_program, require_separate_rows
 from .result import Fit
@@ -104,6 +104,7 @@ def fit(
         options = replace(options, weights=None if weights is None else _row_weights(weights, program))
         if inference == "em":
             plan = make_plan(program, options.weights)
+            require_fittable(program)
             outcome = search(plan, options)
         else:
             from .variational import train

@@ -176,3 +176,47 @@ def test_the_print_out_shows_values_and_roles_and_escapes_names():
         part in str(fit) for part in (f"{fit.log_likelihood:.3f}", f"{fit.params['sd']:.6g}", "summed out", "converged")
     )
     assert "&lt;b&gt;locs" in fit._repr_html_() and "<b>" not in fit._repr_html_()
+
+
+def test_new_data_is_coded_by_the_training_datas_categories_and_columns():
+    frame = pd.DataFrame(np.where(two_clusters(100, 4) > 0, "yes", "no"), columns=list("abcd")).astype("category")
+    frame.loc[::7, "a"] = "no"
+    fit = pyro_em.fit(latent_classes.model, frame, seed=0)
+    rows = np.flatnonzero((frame.b == "yes") & (frame.a == "no"))[:3]
+    for new in (frame.iloc[rows].astype(str), frame.iloc[rows, ::-1].astype(str).astype("category")):
+        torch.testing.assert_close(fit.score(new, pointwise=True), fit.score(pointwise=True)[rows])
+    with pytest.raises(ValueError, match="column 'a' holds 'maybe' in row 0"):
+        fit.score(frame.assign(a="maybe"))
+
+
+def test_columns_by_name_and_data_inside_a_tuple():
+    def by_name(table):
+        heights.model(table["cm"])
+
+    frame, x = pd.DataFrame({"cm": WHOLE}), torch.tensor(WHOLE)
+    nested = pyro_em.fit(lambda pair: heights.model(pair[0]), (x, "label"), seed=0)
+    x.zero_()
+    assert nested.score() == pytest.approx(pyro_em.fit(by_name, dict(frame), seed=0).log_likelihood)
+    with pytest.raises(ValueError, match=r"column 'cm'.*dict\(frame\)"):
+        pyro_em.fit(by_name, frame)
+
+
+def test_the_rows_are_the_datas_first_dimension_and_each_plate_has_its_own():
+    def wide(answers):
+        with pyro.plate("people", len(answers), dim=-2), pyro.plate("items", 30, dim=-1):
+            pyro.sample("answers", dist.Bernoulli(logits=pyro.param("ease", torch.zeros(30))), obs=answers)
+
+    def two_sets(a, b):
+        for name, x in (("a", a), ("b", b)):
+            with pyro.plate(f"{name}_rows", len(x)):
+                pyro.sample(name, dist.Normal(real("loc", 0.0), 1.0), obs=x)
+
+    assert pyro_em.fit(wide, torch.rand(10, 30) < 0.5).score(pointwise=True).shape == (10,)
+    assert pyro_em.fit(two_sets, torch.randn(10), torch.randn(10)).score(pointwise=True).shape == (20,)
+
+
+def test_a_gap_survives_the_models_own_cast_to_integers():
+    codes = (two_clusters(80, 4) > 0).double()
+    codes[::9, 1] = torch.nan
+    cast = pyro_em.fit(lambda x: latent_classes.model(x.long()), codes, seed=0)
+    assert cast.log_likelihood == pytest.approx(pyro_em.fit(latent_classes.model, codes, seed=0).log_likelihood)

@@ -293,9 +293,25 @@ def test_a_fall_is_not_convergence(monkeypatch):
     assert not result.converged and result.log_likelihood == pytest.approx(result.history.objective.max())
 
 
-def test_a_model_that_reduces_over_rows_keeps_its_meaning():
+def test_a_column_against_a_vector_is_refused_without_a_plate_too():
+    def model(x, y):
+        pyro.sample("y", dist.Normal(real("slope", 0.0) * x, 1.0), obs=y)
+
+    with pytest.raises(ValueError, match=r"site 'y'.*\(50, 50\)"):
+        fit(model, torch.randn(50, 1), torch.randn(50))
+
+
+def test_an_index_from_one_and_a_write_into_the_data():
+    with pytest.raises(ValueError, match=r"after site 'z'.*starts at 1"):
+        fit(lambda x, group: mixture(lambda z: dist.Normal(real("a", [0.0, 1])[group], 1.0))(x), [0.1, 0.2], [1, 2])
+    with pytest.raises(ValueError, match="writes into the argument 'x'"):
+        fit(lambda x: normals(x.sub_(1)), two_clusters())
+
+
+@pytest.mark.parametrize("summary", [torch.mean, torch.max, torch.min, lambda x: len(x) / 100])
+def test_a_model_that_reduces_over_rows_keeps_its_meaning(summary):
     def model(x):
-        normals(x - x.mean())
+        normals(x / 2 - summary(x) / 2)
 
     x = two_clusters()
     result = fit(model, x)

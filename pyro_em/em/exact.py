@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import threads
-from ..planning import Expectation, Plan, diagnosis, make_plan
+from ..planning import Expectation, Plan, diagnosis, make_plan, require_fittable
 from ..program import Call, Parameter, Program, Reading, default_dtype, record, store
 from ..program.loading import load_program
 from .fingerprint import Planned
@@ -125,5 +125,6 @@ class ExactEM:
             with default_dtype(own_dtype), suppress(ValueError):  # the reading below reports bad data
                 Program(call.converted(), Reading())
         plan = make_plan(load_program(self.model, call.args, call.kwargs, None, self._roles))
+        require_fittable(plan.program)
         self._parameters = {name: store.stored(item, own_dtype) for name, item in plan.program.parameters.items()}
         return Planned(plan, call)

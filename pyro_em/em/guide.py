@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..planning import Plan
 from ..posteriors.posterior import batch_shape, distribution, state_of
-from ..program import Program, Role, Site
+from ..program import Program, Role, Site, broadcast_shape
 from ..program.scope import unhandled
 
 Planner = Callable[[tuple, dict, Mapping[str, Tensor]], tuple[Plan, Mapping[str, Tensor], torch.dtype]]
@@ -55,6 +55,7 @@ class ExactGuide:
             else:
                 value = values[_latent_name(site)] = _sample(program, site, fn)
             states = state_of(site.states, value)
+            states = states.expand(broadcast_shape(states.shape, _batch(site)))  # an enumerated value has no plates
             return states.reshape(
                 (*states.shape[: max(states.dim() - rank, 0)], *(plate.size for plate in site.plates))
             )

@@ -143,9 +143,15 @@ class Climbs:
             metric = self.plan.metric().numpy()
             lanes = np.array([climb.lane for climb in climbs])
             jumping = [self.rule.accelerate and not climb.plain_steps for climb in climbs]
-            update = Update(
-                self.plan, self._candidates(climbs, lanes, jumping, metric), not self.rule.accelerate, lanes.tolist()
-            )
+            try:
+                candidates = self._candidates(climbs, lanes, jumping, metric)
+                update = Update(self.plan, candidates, not self.rule.accelerate, lanes.tolist())
+            except torch.linalg.LinAlgError:  # the model's own Cholesky refused a jump
+                if not any(jumping):
+                    raise
+                for climb in climbs:
+                    climb.plain_steps = 2
+                return
             gains = [update.objective[place] - climb.objective for place, climb in enumerate(climbs)]
             take = (self._step, self._jump)
             moved = [

@@ -15,7 +15,7 @@ from ..program import record
 from ..progress import Progress
 from .labels import relabelled
 from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
-from .starts import data_starts
+from .starts import central_start, data_starts
 
 MOST_STARTS, FEWEST_STARTS = 40, 8
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
@@ -95,12 +95,17 @@ def search(plan: Plan, options: Options) -> Outcome:
 def _entrants(plan: Plan, initial: Tensor, rule: Rule, options: Options) -> Race:
     cost = seconds_a_pass(plan)
     horizon = 15.0 if cost < _PASS_BUDGET else 3.0  # a start may hope for this many times its recent gain
-    if options.starts == 1 or not initial.numel() or not any(site.num_states > 1 for site in plan.program.summed):
+    if options.starts == 1 or not initial.numel():
         return Race(plan, initial, rule, horizon, in_order=True)
+    central = central_start(plan, initial)
+    if not any(site.num_states > 1 for site in plan.program.summed):
+        return Race(
+            plan, initial if central is initial else torch.cat([initial, central]), rule, horizon, in_order=True
+        )
     if (found := _best_of_a_subset(plan, rule, options)) is not None:
         return Race(plan, torch.cat([initial, found]), rule, horizon, in_order=True)
     count = options.starts or min(max(int(_PASS_BUDGET / cost), FEWEST_STARTS if cost < 0.05 else 3), MOST_STARTS)
-    return Race(plan, torch.cat([initial, data_starts(plan, initial, count - 1)]), rule, horizon, in_order=False)
+    return Race(plan, torch.cat([initial, data_starts(plan, central, count - 1)]), rule, horizon, in_order=False)
 
 
 def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None:

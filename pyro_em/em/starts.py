@@ -8,10 +8,23 @@ from torch import Tensor
 from ..planning import Plan
 from ..planning.plan import Part
 from ..program import Program, Role, Site
+from ..program.values import centre_of
 
 _SAMPLE = 2048  # rows on which centres are chosen
 _MOST_FEATURES = 2048
+_MOST_ROUNDS = 20
 _FEW_STATES = 5  # with more, a careless start rarely finds every cluster
+
+
+def central_start(plan: Plan, initial: Tensor) -> Tensor:
+    """θ with each numerically fitted latent at its prior's centre, if that is much better than `initial`; else that."""
+    modes = [site for site in plan.program.priors if site.role is Role.MODE and site.name in plan.reasons]
+    centres = {site.name: centre for site in modes if (centre := centre_of(site)) is not None}
+    if not centres:
+        return initial
+    central = plan.encode(centres)
+    own, other = plan.expect(torch.cat([initial, central])).objective.tolist()
+    return central if math.isfinite(other) and not own > other - abs(other) else initial
 
 
 def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
@@ -38,7 +51,12 @@ def from_responsibilities(plan: Plan, initial: Tensor, potentials: dict[Site, Te
     """The M-step on latents with these log-weights. Known labels hold, and what `initial` rules out stays ruled out."""
     theta = initial.expand(max(map(len, potentials.values())), -1).contiguous()
     forms = {cells: form.support() for cells, form in plan.forms(theta).items()}
-    return plan.maximise(theta, plan.expect_under(forms, potentials)[1], thorough)[0]
+    statistics = plan.expect_under(forms, potentials)[1]
+    for _ in range(_MOST_ROUNDS):  # a numerical step falls short from far away, and the labels would be lost
+        theta, gain = plan.maximise(theta, statistics, thorough)
+        if thorough or not (torch.as_tensor(gain) > 0.05 * plan.program.rows).any():
+            break
+    return theta
 
 
 def _features(program: Program, latent: Site, part: Part) -> Tensor | None:

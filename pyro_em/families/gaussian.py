@@ -152,7 +152,7 @@ def _least_squares(rows: Tensor, coef: Tensor, tie: Tie) -> Tensor:
 
 
 class MultivariateNormal(_Gaussian):
-    types = ("MultivariateNormal",)
+    types: ClassVar[tuple[str, ...]] = ("MultivariateNormal",)
     domains: ClassVar[dict[str, Domain]] = {"loc": VECTOR, "tril": CHOLESKY}
 
     def read(self, distribution: Any) -> dict[str, Argument]:
@@ -184,6 +184,17 @@ class MultivariateNormal(_Gaussian):
 
     def units(self, spread: Tensor) -> Tables:
         return {"loc": spread, "tril": spread[..., None]}
+
+
+class LowRankMultivariateNormal(MultivariateNormal):
+    """A factor model: its covariance is not a table, but the statistics are the same."""
+
+    types = ("LowRankMultivariateNormal",)
+
+    def read(self, distribution: Any) -> dict[str, Argument]:
+        factor, diagonal = distribution.cov_factor, distribution.cov_diag
+        covariance = factor @ factor.mT + torch.diag_embed(diagonal)
+        return {"loc": Argument(distribution.loc), "tril": Argument(covariance, (), "covariance_matrix")}
 
 
 def _floored_cholesky(covariance: Tensor, floor: Tensor) -> Tensor:

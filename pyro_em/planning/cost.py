@@ -28,7 +28,7 @@ def seconds_a_pass(plan: Plan) -> float:
         total += _TORCH * sum(map(_entries, slow))
     for source in plan.numeric.sources:
         total += (
-            _TORCH * (4 + min(plan.numeric.packing.size, 40) / 4) * sum(term.places.numel() for term in source.terms)
+            _TORCH * (4 + min(plan.numeric.packing.size, 150) / 2) * sum(term.places.numel() for term in source.terms)
         )
         total += 8 * _RUN * math.prod(source.sizes) if isinstance(source, Reruns) else 0
     return total + 1e-9

@@ -99,7 +99,9 @@ def draft_of(program: Program, site: Site, outer: Tensor | float) -> Draft | Non
     if term.base is not None:
         term.base = term.base.clamp(min=IMPOSSIBLE)
         term.base = term.base if term.weight is None else torch.where(term.weight == 0, 0, term.base * term.weight)
-    slots = {name: _slot(program, site, family, name, item) for name, item in family.read(site.distribution).items()}
+    with program.tape:
+        arguments = family.read(site.distribution)
+    slots = {name: _slot(program, site, family, name, item) for name, item in arguments.items()}
     return Draft(site, family, slots, term)
 
 
@@ -110,9 +112,10 @@ def _require_finite(program: Program, site: Site, term: Term) -> None:
     bad = ~term.columns.isfinite().all(-1)
     bad = bad if term.weight is None else bad & (term.weight != 0)
     if bad.any():
+        row = first_row(program, site, bad.reshape(-1, *bad.shape[len(term.scope) :]).any(0))
         raise DataError(
             site.name,
-            f"{first_row(program, site, bad.reshape(-1, *bad.shape[len(term.scope) :]).any(0))} lies on the edge of the "
+            f"{row} lies on the edge of the "
             f"support of a {type(site.distribution).__name__}, where the density can be 0 or infinite. "
             "Move such values inside, or model them apart.",
         )

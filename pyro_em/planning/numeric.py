@@ -63,7 +63,10 @@ class NumericBlock:
         limit: list[Tensor] = []
 
         def objective(point: Tensor) -> Tensor:
-            value, sharpness = self.expected(self.packing.unpack(point), statistics, len(point))
+            try:
+                value, sharpness = self.expected(self.packing.unpack(point), statistics, len(point))
+            except torch.linalg.LinAlgError:  # a trial point at which the model's own Cholesky fails
+                return point.new_full(point.shape[:1], -math.inf)
             if not limit:
                 limit.append(sharpness.clamp(min=1))
             return value.masked_fill(sharpness > limit[0], -math.inf)

@@ -224,7 +224,7 @@ class Plan:
                 torch.where(torch.as_tensor(part.scale) == 0, 0, some * part.scale)
                 for part, some in zip(self.parts, rows, strict=True)
             ]
-            return torch.cat(scaled, 1)
+            return torch.cat([theta[:, :0], *scaled], 1)
 
     def log_prior(self, params: Mapping[str, Tensor]) -> float:
         """The objective less the log-likelihood."""

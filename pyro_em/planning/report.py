@@ -25,9 +25,8 @@ def describe(program: Program, plan: Plan | None, refusal: str = "") -> Explanat
     else:
         lines.append("E-step: " + "; ".join(dict.fromkeys(engine.description for engine in engines.values())))
         if any(isinstance(source, Reruns) for source in plan.numeric.sources):
-            lines.append(
-                f"Slow: the model itself is run for every state, because {next(iter(plan.reasons.values()), 'it branches')}"
-            )
+            reason = next(iter(plan.reasons.values()), "it branches")
+            lines.append(f"Slow: the model itself is run for every state, because {reason}")
     sites = [
         [site.name, type(site.distribution).__name__, _role(program, site), _e_step(site, engines)]
         for site in program.sites

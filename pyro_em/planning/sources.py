@@ -13,7 +13,7 @@ from ..errors import IntractableError
 from ..families import MATRICES, Form, Linear, maps
 from ..families.forms import IMPOSSIBLE
 from ..posteriors import Cells, Term
-from ..program import Node, Plate, Program, Replay, Role, Site, broadcast_shape
+from ..program import Node, Plate, Program, Replay, Role, Site, ancestors, broadcast_shape
 from ..program.sites import base_constraint, support_of
 from .drafts import Draft, bare_term, padded
 from .floors import sample_of, spread_and_floor
@@ -104,13 +104,21 @@ class Density:
 
     def __init__(self, program: Program, site: Site, outer: Tensor | float, plate: Plate | None) -> None:
         self.program, self.site, self.lead = program, site, 1 + len(program.scope(site))
-        self.replay = Replay([program.recorded(lambda: site.weighted_log_prob() / outer)])
+        log_prob = program.recorded(lambda: site.weighted_log_prob() / outer)
+        gammas = [node for node in ancestors([log_prob]) if node.name == "lgamma"]
+        self.replay = Replay([log_prob, *(node for node in gammas if not node.inputs.isdisjoint(program.free))])
         term = _density_term(site, program.scope(site), self._log_density(_initial(program)).shape[1:])
         self.terms, self.peak = [term], _peak(program, site, term, plate)
 
     def _log_density(self, params: Params) -> Tensor:
-        (value,) = self.program.over_states(self.site, self.replay, params)
-        return padded(value.double(), self.lead, len(self.site.shape)).clamp(min=IMPOSSIBLE)
+        value, *gammas = self.program.over_states(self.site, self.replay, params)
+        value = padded(value.double(), self.lead, len(self.site.shape))
+        # As a shape parameter heads for infinity, huge lgamma terms cancel, and their rounding would pass for a gain.
+        # Taking off a bound on that rounding stops it near 1e6, and is otherwise too small to see.
+        for gamma in gammas:
+            largest = gamma.nan_to_num(0, 0, 0).abs().reshape(len(gamma), -1).amax(1)
+            value = value - 1e-15 * largest.view(-1, *[1] * (value.dim() - 1))
+        return value.clamp(min=IMPOSSIBLE)
 
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]:
         assert self.terms[0].cells is not None

@@ -4,18 +4,43 @@ import math
 
 from ..errors import DataError, IntractableError
 from ..posteriors.schedule import require_room
-from ..program import MOST_STATES, Program, Role, Site
+from ..program import MOST_STATES, Node, Program, Role, Site, ancestors, operations
 from ..program.validation import first_row
+
+
+def require_fittable(program: Program) -> None:
+    """Raise unless there is data, and every parameter that matters to it has a slope to climb."""
+    sites = [site for unit in program.units for site in unit.sites]
+    if not any(site.role is Role.OBSERVED or site.label is not None for site in sites):
+        raise ValueError("the model has no observed site, so there is nothing to fit: pass the data as `obs=`")
+    if program.tape.escaped:
+        return
+    smooth: dict[Node, frozenset[str]] = {}
+    values = [
+        value
+        for site in sites
+        for value in (*program.arguments(site).values(), program.value(site.value), program.value(site.scale))
+    ]
+    for node in ancestors(values):
+        through = [] if node.name in operations.STEPS else [item for item in node.operands() if isinstance(item, Node)]
+        smooth[node] = node.inputs if node.op is None else frozenset().union(*map(smooth.__getitem__, through))
+    reached = frozenset().union(*(smooth[value] for value in values if isinstance(value, Node)))
+    for site in sites:
+        if stuck := sorted(program.inputs(site) & program.free.keys() - reached):
+            raise IntractableError(
+                f"{stuck[0]!r} reaches site {site.name!r} only through a comparison or a rounding, so the likelihood "
+                "is a staircase in it and no step can climb that. Make it a Categorical over the possible places, "
+                "smooth the step with a sigmoid, or hold it with `fixed=`."
+            )
 
 
 def require_tractable(program: Program) -> None:
     """Raise `IntractableError`, naming the site and the way out, unless every latent can be summed out."""
-    if not any(site.role is Role.OBSERVED or site.label is not None for site in program.sites):
-        raise ValueError("the model has no observed site, so there is nothing to fit: pass the data as `obs=`")
     for site in program.sites:
         if site.role is Role.INTEGRATED:
+            reason = program.reasons.get(site.name, "varies by row")
             raise IntractableError(
-                f"site {site.name!r} is a continuous latent that {program.reasons.get(site.name, 'varies by row')}, so it "
+                f"site {site.name!r} is a continuous latent that {reason}, so it "
                 'must be integrated out, and exact EM cannot do that. Use inference="vae"; or, if it is a parameter '
                 f'with a prior, pass roles={{"{site.name}": "mode"}}.'
             )
@@ -34,7 +59,7 @@ def require_tractable(program: Program) -> None:
         )
     for site in program.sites:
         _require_nested(program, site)
-        _require_whole_values(program, site)
+        require_whole_values(program, site)
 
 
 def _require_nested(program: Program, site: Site) -> None:
@@ -43,13 +68,15 @@ def _require_nested(program: Program, site: Site) -> None:
         if site.role is Role.MODE or not set(latent.plates) <= set(site.plates):
             raise IntractableError(
                 f"site {site.name!r} depends on the latent {latent.name!r} from outside that latent's plates, so the "
-                'latent cannot be summed out row by row. Move the site inside them, or use inference="vae".'
+                "latent cannot be summed out row by row. Reshape the data to one row for each latent, with NaN for "
+                'gaps, or use inference="vae".'
             )
     if len(scope) > 1:
         require_room(scope, math.prod(latent.num_states for latent in scope) * math.prod(site.shape))
 
 
-def _require_whole_values(program: Program, site: Site) -> None:
+def require_whole_values(program: Program, site: Site) -> None:
+    """Raise if a row lacks only some coordinates of a vector distribution."""
     event_dim = len(site.distribution.event_shape)
     if site.present is None or site.seen is None or not event_dim:
         return

@@ -10,6 +10,13 @@ from torch.overrides import TorchFunctionMode
 from . import operations
 from .graph import leaves, map_leaves
 
+_WHOLE_GAP = -(2**63)
+
+
+def is_gap(value: Tensor) -> Tensor:
+    """Where a value is missing: NaN, or what the model made of one by `.long()`."""
+    return value == _WHOLE_GAP if value.dtype == torch.long else value.isnan()
+
 
 class Casting(TorchFunctionMode):
     """Cast float operands to `dtype`, integers used as numbers to floats, and floats used as indices to integers.
@@ -36,6 +43,13 @@ class Casting(TorchFunctionMode):
         types = {item.dtype for item in leaves((*args, *kwargs.values())) if isinstance(item, Tensor)}
         if name in operations.NEED_INDICES and len(args) > (position := operations.NEED_INDICES[name]):
             args = (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+        if name == "getitem" and isinstance(args[1], str):
+            raise ValueError(
+                f"the model asks for the column {args[1]!r}, but a DataFrame reaches it as one tensor. "
+                "Pass `dict(frame)` to have a tensor for each column."
+            )
+        if name == "long" or (name == "to" and any(item is torch.long for item in (*args, *kwargs.values()))):
+            args = (self._with_whole_gaps(args[0]), *args[1:])
         if self.dtype in types or torch.get_default_dtype() == self.dtype:
             if name == "float":
                 func, args = Tensor.to, (args[0], self.dtype)
@@ -54,6 +68,11 @@ class Casting(TorchFunctionMode):
         if isinstance(item, Tensor) and item.dtype != self.dtype and (numeric or item.is_floating_point()):
             return self.apply("to", Tensor.to, (item, self.dtype), {})
         return self.dtype if item is torch.float32 else item
+
+    def _with_whole_gaps(self, tensor: Tensor) -> Tensor:
+        """What NaN becomes as an integer depends on the processor; this makes it a mark that `is_gap` knows."""
+        has_gaps = tensor.is_floating_point() and tensor.sum().isnan()
+        return self.apply("nan_to_num", Tensor.nan_to_num, (tensor, float(_WHOLE_GAP)), {}) if has_gaps else tensor
 
     def _as_index(self, item: Any) -> Any:
         if not (isinstance(item, Tensor) and item.is_floating_point()):

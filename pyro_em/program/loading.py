@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,7 +14,8 @@ from ..errors import DataError
 from .program import Program
 from .recording import record
 from .run import Call, Reading
-from .sites import MOST_STATES, Role, Site
+from .schema import conformed
+from .sites import MOST_STATES, Plate, Role
 
 
 def load_program(
@@ -25,17 +28,29 @@ def load_program(
 ) -> Program:
     """Copy the data into tensors and read the model on them. Unless `strict`, `roles` may name absent sites."""
     faults: list[TextError] = []
+    reading = reading or Reading()
+    reading = replace(reading, schema=(schema := dict(reading.schema)))
 
-    def tensor(item: Any) -> Any:
+    def tensor(key: Any, item: Any) -> Any:
         try:
-            return convert(item)
+            return convert(conformed(item, str(key), schema))
         except TextError as error:
             faults.append(error)
             return error.stand_in
 
-    call = Call(model, tuple(map(tensor, args)), {name: tensor(item) for name, item in kwargs.items()})
+    call = Call(
+        model, tuple(starmap(tensor, enumerate(args))), {key: tensor(key, item) for key, item in kwargs.items()}
+    )
     if not faults:
-        return record(call, reading, roles, strict)
+        tensors = [item for item in (*call.args, *call.kwargs.values()) if isinstance(item, Tensor)]
+        versions = [item._version for item in tensors]
+        program = record(call, reading, roles, strict)
+        if changed := [item for item, version in zip(tensors, versions, strict=True) if item._version != version]:
+            raise ValueError(
+                f"the model writes into {program.argument_holding(changed[0])}, so each run would see other data. "
+                "Write `x = x - 1` in place of `x -= 1`, or work on `x.clone()`."
+            )
+        return program
     with suppress(Exception):  # the model is run only to learn which site takes the text
         try:
             record(call, reading, roles, strict)
@@ -47,25 +62,29 @@ def load_program(
 def site_reducing_rows(program: Program, values: Mapping[str, Tensor] | None = None) -> str | None:
     """A site whose density for one row depends on the other rows, as after `x - x.mean()`; None if none is found.
 
-    The model is run on the first rows, then on the first half of those, and the shared rows are compared.
+    A few rows are scored among different companions: fewer of them, and copies of themselves.
     """
-    plate = program.row_plate
+    plate = max((unit.plate for unit in program.units if unit.plate), key=lambda plate: plate.size, default=None)
     if plate is None or plate.size < 2 or program.tape.random:
         return None
-    counts = min(plate.size, 512), min(plate.size, 512) // 2
     # Initial values such as a slope of 0 would hide a covariate.
     generator = torch.Generator().manual_seed(0)
     nudged = {name: item.nudged((values or {}).get(name, item.value), generator) for name, item in program.free.items()}
-    try:
-        more, fewer = (_densities(program, nudged, count) for count in counts)
-    except (RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
-        return None
-    for (site, whole), (_, part) in zip(more, fewer, strict=False):
-        axes = [site.axis(own) for own in site.plates if own.dim == plate.dim and own.size == counts[0]]
-        if axes and whole.dim() == part.dim() and part.shape[axes[0]] == counts[1]:
-            shared = whole.narrow(axes[0], 0, counts[1])
-            if shared.shape != part.shape or not torch.allclose(shared, part, 1e-9, 1e-9, equal_nan=True):
-                return site.name
+    for count in dict.fromkeys([min(plate.size, 512), plate.size]):
+        rows, few = torch.arange(count), min(count // 2, 8)
+        # The last rows keep their nearest predecessors, so a lag is not taken for a summary.
+        trials = [
+            (rows % few, rows[:few]),
+            (count - 1 - rows.flip(0) % few, rows[count - (few + 1) // 2 :]),
+            (rows[: count // 2], rows[:few]),
+        ]
+        with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes of its own: keep them
+            whole = _densities(program, nudged, rows, plate)
+            for companions, shared in trials:
+                for name, part in _densities(program, nudged, companions, plate).items():
+                    if not torch.allclose(whole[name][shared], part[shared], 1e-9, 1e-9, equal_nan=True):
+                        return name[0]
+            break
     return None
 
 
@@ -79,9 +98,14 @@ def require_separate_rows(program: Program, values: Mapping[str, Tensor] | None,
         )
 
 
-def _densities(program: Program, values: Mapping[str, Tensor], count: int) -> list[tuple[Site, Tensor]]:
+def _densities(program: Program, values: Mapping[str, Tensor], rows: Tensor, plate: Plate) -> dict[tuple, Tensor]:
+    """The log-densities of the sites in a plate, on these rows of the arguments, with the rows first."""
     last = {site.name: site.spread(site.states[-1:])[0] for site in program.summed if site.num_states <= MOST_STATES}
     with torch.no_grad():
-        run = program.run(values, last, program.take(slice(count)))
+        run = program.run(values, last, program.take(rows, plate.size))
+        own = Plate(plate.dim, len(rows))
+        sites = [site for site in run.sites if site.role is not Role.MODE and own in site.plates]
         with run.mode:
-            return [(site, site.log_prob().expand(site.shape)) for site in run.sites if site.role is not Role.MODE]
+            return {
+                (site.name, site.role): site.log_prob().expand(site.shape).movedim(site.axis(own), 0) for site in sites
+            }

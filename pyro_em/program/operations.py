@@ -38,12 +38,13 @@ ELEMENTWISE = COPIES | _names("""
     clamp_min clamp_max maximum minimum where masked_fill lgamma xlogy logaddexp eq ne lt le gt ge and or xor invert
     logical_and logical_or logical_not long int bool floor round sign remainder floordiv
 """)
+STEPS = _names("eq ne lt le gt ge long int bool floor ceil round trunc sign argmax argmin bucketize searchsorted")
 BROADCASTS = _names("expand expand_as broadcast_to")
 RESHAPES = _names("reshape view view_as reshape_as unsqueeze squeeze flatten unflatten")
-REARRANGEMENTS = _names("getitem transpose permute movedim swapaxes T mT t select narrow diagonal")
+REARRANGEMENTS = _names("getitem transpose permute movedim swapaxes T mT t select diagonal")
 VIEWS = RESHAPES | REARRANGEMENTS
 SELECTIONS = _names("""
-    index_select gather take take_along_dim repeat repeat_interleave tile flip roll diag diag_embed tril triu pad stack
+    narrow index_select gather take take_along_dim repeat repeat_interleave tile flip roll diag diag_embed tril triu pad stack
     cat concat concatenate hstack vstack unbind split chunk output
 """)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .casting import Casting
-from .graph import Replay, Value, connected, inputs_of
+from .graph import Replay, Value, connected, inputs_of, leaves
 from .run import Call, Reading, Run
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, holdings
 from .tape import Tape
@@ -116,7 +116,7 @@ class Program:
 
     @cached_property
     def priors(self) -> list[Site]:
-        """The sites outside the likelihood: priors, and a `pyro.factor` on the parameters alone, which is a penalty."""
+        """The sites outside the likelihood: priors, those held by `poutine.condition`, and penalties by `pyro.factor`."""
         latents = {site.name for site in self.sites if site.role in (Role.SUMMED, Role.INTEGRATED)}
         observed = [site for site in self.sites if site.role is Role.OBSERVED]
         data = [site for site in observed if not isinstance(site.distribution, dist.Unit)]
@@ -126,6 +126,12 @@ class Program:
             for site in observed
             if isinstance(site.distribution, dist.Unit) and data and not site.loops
             if plates.isdisjoint(site.plates) and latents.isdisjoint(self.inputs(site))
+        ]
+        used = {plate for site in data if self.inputs(site) for plate in site.plates}
+        penalties += [
+            site
+            for site in data
+            if site.conditioned and used and used.isdisjoint(site.plates) and not self.inputs(site)
         ]
         return [site for site in self.sites if site.role is Role.MODE or site in penalties]
 
@@ -141,11 +147,15 @@ class Program:
             escaped += [site.name] * (site.name in latents and site.name in self.tape.escaped and not site.loops)
             links[site] = [*(self.inputs(site) & latents), *escaped, *site.loops[:1]]
         groups = connected(links)
+        tensors = [item for item in leaves((*self.call.args, *self.call.kwargs.values())) if isinstance(item, Tensor)]
+        lengths = max(tensors, key=Tensor.numel).shape[:1] if tensors else ()
         merged: dict[Any, list[Site]] = {}
         for group in groups:
-            common = set.intersection(*(set(site.plates) for site in group))
-            plate = max(common, key=lambda plate: (plate.dim < 0, plate.size, -plate.dim), default=None)
-            merged.setdefault((plate, group[0].loops[:1]) if plate else (None, group[0]), []).extend(group)
+            common = [plate for plate in group[0].plates if all(plate in site.plates for site in group)]
+            # Of people and items, the rows are those that the data's first dimension runs over.
+            plate = max(common, key=lambda plate: (plate.dim < 0, plate.size in lengths, -plate.dim), default=None)
+            key = (plate, (plate.name, group[0].loops[:1])) if plate else (None, group[0])
+            merged.setdefault(key, []).extend(group)
         return [Unit(tuple(group), plate) for (plate, _), group in merged.items()]
 
     @property
@@ -158,17 +168,21 @@ class Program:
         """The number of independent rows."""
         return sum(unit.rows for unit in self.units)
 
-    def take(self, rows: Tensor | slice) -> Call:
-        """The call with only these rows of each argument that has rows.
+    def take(self, rows: Tensor | slice, size: int | None = None) -> Call:
+        """The call with only these rows of each argument that has a dimension of `size`, by default all the rows.
 
         Nothing is promised of a model that holds data of its own or reduces over rows: compare before relying on it.
         """
 
+        size = size or self.rows
+
         def cut(item: Any) -> Any:
             if type(item) is dict:
                 return {key: cut(entry) for key, entry in item.items()}
-            if isinstance(item, Tensor) and self.rows in item.shape:
-                return item[(slice(None),) * item.shape.index(self.rows) + (rows,)]
+            if type(item) in (tuple, list):
+                return type(item)(map(cut, item))
+            if isinstance(item, Tensor) and size in item.shape:
+                return item[(slice(None),) * item.shape.index(size) + (rows,)]
             return item
 
         return replace(self.call, args=tuple(map(cut, self.call.args)), kwargs=cut(dict(self.call.kwargs)))

@@ -28,7 +28,7 @@ def record(
             )
         if role == "mode":
             reasons.pop(name, None)
-        else:
+        elif name in continuous and (strict or name not in reasons):
             reasons[name] = "is marked 'integrate' in `roles`"
     modes, labels = continuous - reasons.keys(), _used_gaps(program)
     if modes or labels:

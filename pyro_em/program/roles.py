@@ -5,11 +5,12 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from . import operations
-from .graph import Node, ancestors, inputs_of, leaves
+from .graph import Node, Value, ancestors, inputs_of, leaves
 from .program import Program
 from .sites import Role, Site, base_constraint, support_of
 
 _SELECTS = operations.VIEWS | operations.BROADCASTS | operations.COPIES
+_SCALINGS = operations.PRODUCTS | {"mul", "div"}
 _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
 # With fewer rows than this, a dimension of that size may as well be one of components.
 _FEW_ROWS = 12
@@ -23,11 +24,11 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
     observed = [site for site in program.sites if site.role is Role.OBSERVED]
     plates = {plate.name for site in observed for plate in site.plates if plate.name}
     plates |= {name for site in observed for name, _ in site.loops}
-    rows = {max(site.shape) for site in observed if site.shape}
+    rows = {max(site.shape[: max(len(site.shape) - site.event_rank, 1)]) for site in observed if site.shape}
     parents = {name: inputs_of(*program.arguments(site).values()) & latents.keys() for name, site in latents.items()}
     chained = {n for name in latents for p in parents[name] for g in parents[p] for n in (name, p, g)}
     scales = set(program.parameters) | {name for name, site in latents.items() if not _is_real(site)}
-    picked, multiplied = _uses(program, observed, rows, scales)
+    picked, tabled, multiplied = _uses(program, observed, rows, scales)
 
     reasons = {}
     for name, site in latents.items():
@@ -43,7 +44,7 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
             reasons[name] = "is Gaussian and picked by a data column"
         elif name in multiplied and _is_real(site):
             reasons[name] = f"is multiplied by {multiplied[name]!r}, which is itself fitted"
-        elif any(size in rows and size >= _FEW_ROWS for size in site.shape):
+        elif name not in tabled and any(size in rows and size >= _FEW_ROWS for size in site.shape):
             reasons[name] = "has a value for each row"
     return reasons
 
@@ -52,9 +53,12 @@ def _is_real(site: Site) -> bool:
     return base_constraint(support_of(site.distribution)) is constraints.real
 
 
-def _uses(program: Program, observed: list[Site], rows: set[int], scales: set[str]) -> tuple[set[str], dict[str, str]]:
-    """The inputs that a data column indexes, and those that a fitted scale multiplies."""
+def _uses(
+    program: Program, observed: list[Site], rows: set[int], scales: set[str]
+) -> tuple[set[str], set[str], dict[str, str]]:
+    """The inputs that are indexed by a data column, indexed by a discrete latent, and multiplied by a fitted scale."""
     picked: set[str] = set()
+    tabled: set[str] = set()
     multiplied: dict[str, str] = {}
     discrete = {site.name for site in program.sites if site.role is Role.SUMMED}
     for node in ancestors(value for site in observed for value in program.arguments(site).values()):
@@ -62,16 +66,26 @@ def _uses(program: Program, observed: list[Site], rows: set[int], scales: set[st
             indices = [item for item in leaves(node.args[1:]) if isinstance(item, Tensor)]
             if any(size in rows and len(index.unique()) < index.numel() for index in indices for size in index.shape):
                 picked |= inputs_of(node.args[0])
-        elif node.name in operations.PRODUCTS or node.name == "mul":
-            factors = node.operands()[:2]
-            for latent, other in (factors, factors[::-1]) if len(factors) == 2 else ():
+            if inputs_of(*leaves(node.args[1:])) & discrete:
+                tabled |= inputs_of(node.args[0])
+        elif node.name in _SCALINGS and len(factors := node.operands()[:2]) == 2:
+            for latent, other in [factors] + [factors[::-1]] * (node.name != "div"):
                 fitted = inputs_of(other) - discrete
-                if isinstance(latent, Node) and fitted and fitted <= scales:
-                    multiplied[_origin(latent).name] = min(fitted)
-    return picked, multiplied
+                if isinstance(latent, Node) and fitted and (fitted <= scales or _is_log_scale(other, discrete)):
+                    multiplied[_origin(latent, discrete).name] = min(fitted)
+    return picked, tabled, multiplied
 
 
-def _origin(node: Node) -> Node:
-    while node.name in _SELECTS and node.args and isinstance(node.args[0], Node):
-        node = node.args[0]
+def _is_log_scale(value: Value, discrete: set[str]) -> bool:
+    node = _origin(value, discrete) if isinstance(value, Node) else None
+    return node is not None and node.name in ("exp", "softplus") and node.args[0].shape in ((), (1,))
+
+
+def _origin(node: Node, discrete: set[str]) -> Node:
+    """The node that this one is proportional to, through selections, sums and products with data."""
+    while node.name in _SELECTS | _SCALINGS | {"sum", "cumsum"}:
+        fitted = [item for item in node.operands() if isinstance(item, Node) and item.inputs - discrete]
+        if len(fitted) != 1:
+            break
+        node = fitted[0]
     return node

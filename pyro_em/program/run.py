@@ -14,7 +14,8 @@ from torch.distributions import constraints, transform_to
 
 from ..data import convert
 from ..errors import DataError
-from .casting import Casting
+from .casting import Casting, is_gap
+from .schema import Columns
 from .scope import plates_indexed_by, unhandled, whole_statements
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
 from .statements import append_dims, describe, peel
@@ -49,6 +50,7 @@ class Reading:
     modes: frozenset[str] = frozenset()  # latent sites to read as parameters
     labels: frozenset[str] = frozenset()  # partly observed discrete sites whose value the model goes on to use
     padded: frozenset[str] = frozenset()  # observed sites with values under their mask that cannot be scored
+    schema: Mapping[str, Columns] = field(default_factory=dict)  # of the pandas arguments
     gappy: frozenset[str] | None = None  # observed sites with NaN; None to look
 
 
@@ -88,7 +90,14 @@ class Run(Messenger):
                 raise DataError(site[1], f"{error}. Check the data's shape, and `.to_event()` on vectors.") from None
             if not empty or isinstance(error, DataError):
                 raise
-        except (RuntimeError, IndexError):
+        except IndexError as error:
+            if not empty:
+                place = f"after site {self.sites[-1].name!r}" if self.sites else "before its first site"
+                raise ValueError(
+                    f"the model indexes out of range {place}: {error}. Check the shapes of the data and the "
+                    "parameters; if a column of codes starts at 1, subtract 1."
+                ) from error
+        except RuntimeError:
             if not empty:
                 raise
         if empty:
@@ -194,8 +203,8 @@ class Run(Messenger):
         event_dim = len(base.event_shape)
         gappy = self.reading.gappy
         with torch._C.DisableTorchFunction():
-            if site.name in gappy if gappy is not None else value.sum().isnan():
-                site.present = ~value.isnan()
+            if site.name in gappy if gappy is not None else value.numel() and is_gap(value.min()):
+                site.present = ~is_gap(value)
             if obs_mask is not None:
                 site.split = True
                 obs_mask = obs_mask.bool()[(..., *[None] * (site.event_rank + event_dim))]

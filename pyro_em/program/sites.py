@@ -91,6 +91,7 @@ class Site:
     hidden: bool = False  # the class of a MixtureSameFamily: no statement of the model draws it
     split: bool = False  # written with `obs_mask`, so Pyro calls the latent part "<name>_unobserved"
     in_markov: bool = False
+    conditioned: bool = False  # given its value by `poutine.condition`
 
     def axis(self, plate: Plate) -> int:
         """The position of a plate in `shape`."""

@@ -6,6 +6,8 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
+from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from ..errors import DataError
@@ -55,7 +57,14 @@ def describe(msg: dict, value: Tensor | None) -> Site:
         raise DataError(name, f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
     declared = {frame.dim: frame.name for frame in frames if frame.vectorized}
     sizes = dict(enumerate(shape[: len(shape) - rank], rank - len(shape)))
-    if declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items()):
+    own = dict(enumerate(given[: len(given) - len(event)], len(event) - len(given)))
+    # A column (N, 1) against a vector (N,): the data is repeated along one dimension that is as long as another.
+    squared = any(
+        size > 1 and own.get(dim, 1) == 1 and own.get(other) == size and not {dim, other} <= declared.keys()
+        for dim, size in sizes.items()
+        for other in sizes
+    )
+    if squared or (declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items())):
         raise DataError(
             name,
             f"{mismatch}, which broadcast to {whole}: more dimensions than the site has plates. "
@@ -73,4 +82,5 @@ def describe(msg: dict, value: Tensor | None) -> Site:
         mask,
         append_dims(msg["scale"], rank),
         in_markov="_markov_scope" in msg["infer"],
+        conditioned=any(isinstance(handler, ConditionMessenger) and name in handler.data for handler in _PYRO_STACK),
     )

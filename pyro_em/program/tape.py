@@ -8,6 +8,7 @@ The graph is therefore exact for latents that are constant over their plates, wh
 import math
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -216,10 +217,11 @@ class Tape(Casting):
         if name in operations.RESHAPES:
             if math.prod(shape) == math.prod(node.shape) and result.data_ptr() == source.data_ptr():
                 return self._bind(result, _reshaped(node, shape))
-        elif result.numel() * math.prod(node.shape) == source.numel() * math.prod(shape):  # every repeat is kept
-            small, small_node = self._run_small(name, func, args, kwargs, {id(source): 0})
-            if small.shape == shape:
-                return self._bind(result, small_node)
+        else:
+            with suppress(IndexError):  # it picks a repeat other than the first
+                small, small_node = self._run_small(name, func, args, kwargs, {id(source): 0})
+                if small.shape == shape:
+                    return self._bind(result, small_node)
         return self._record(name, func, args, kwargs, result, args)
 
 

@@ -24,7 +24,8 @@ def validate(program: Program) -> frozenset[str]:
     observed = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
     padded = frozenset(site.name for site in observed if _has_bad_padding(program, site))
     for site in () if padded else program.sites:
-        _check_covariates(program, site)
+        if site.role is not Role.MODE:  # a prior may be computed from the data, and plays no part in scoring
+            _check_covariates(program, site)
     return padded
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import transform_to
+from torch.distributions import constraints, transform_to
 
-from .sites import Site, support_of
+from .sites import Site, base_constraint, support_of
 
 
 def some_value(distribution: Any, dtype: torch.dtype) -> Tensor:
@@ -27,6 +27,14 @@ def some_value(distribution: Any, dtype: torch.dtype) -> Tensor:
     return transform(torch.full(transform.inverse_shape(distribution.event_shape), 0.1, dtype=dtype))
 
 
+def centre_of(site: Site) -> Tensor | None:
+    """The location of a prior on the real line, in the site's shape; None for any other."""
+    fn = site.distribution
+    if base_constraint(support_of(fn)) is not constraints.real or not isinstance(getattr(fn, "loc", None), Tensor):
+        return None
+    return fn.loc.detach().double().expand((*site.shape, *fn.event_shape))
+
+
 def typical_value(site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """A start for a parameter with a prior: the median of a few draws, which differs between components."""
     support = support_of(site.distribution)
@@ -36,6 +44,8 @@ def typical_value(site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Ten
     except NotImplementedError:  # an improper prior
         return some_value(site.distribution, dtype).expand(shape).clone()
     free = transform.inv(draws).median(0).values
+    if (centre := centre_of(site)) is not None:  # a draw from a wide prior on a slope would overflow an `exp`
+        return centre + (free - centre) / (draws - centre).abs().median(0).values.clamp(min=1)
     # Vague priors such as Gamma(0.001, 0.001) draw values that no fit could leave.
     vague = any(
         torch.as_tensor(getattr(site.distribution, name, 1) < 1).any() for name in ("concentration", "concentration0")

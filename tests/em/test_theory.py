@@ -82,6 +82,9 @@ def test_a_fits_pair_works_in_pyros_tools_and_leaves_the_store_empty(model):
     parallel = Trace_ELBO(num_particles=3, vectorize_particles=True, max_plate_nesting=1)
     if model is not with_priors:  # its `locs[z]` does not allow a dimension of particles
         assert -parallel.loss(fit.model, fit.guide, x.numpy()) == pytest.approx(objective, abs=1e-8)
+    if model in (normals, two_latents):
+        summed = pyro.infer.config_enumerate(fit.guide)
+        assert -TraceEnum_ELBO(max_plate_nesting=1).loss(fit.model, summed, x) == pytest.approx(objective, abs=1e-8)
     assert not pyro.get_param_store()
 
 

@@ -92,3 +92,49 @@ def test_median_regression_equals_scikit_learns():
     fit = pyro_em.fit(regression(lambda loc: dist.Laplace(loc, 1.0)), design, y)
     residuals = y - torch.tensor(QuantileRegressor(alpha=0).fit(design, y).predict(design))
     assert fit.log_likelihood == pytest.approx(dist.Laplace(0.0, 1.0).log_prob(residuals).sum().item(), abs=1e-2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_shape_that_heads_for_infinity_ends_at_its_limits_likelihood(seed):
+    def model(counts):
+        size, mean = positive("size", 2.0), positive("mean", 3.0)
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.NegativeBinomial(size, logits=mean.log() - size.log()), obs=counts)
+
+    torch.manual_seed(seed)
+    counts = dist.Binomial(20, 0.25).sample((200,))  # less spread than any negative binomial
+    fit = pyro_em.fit(model, counts)
+    assert fit.converged and fit.log_likelihood == pytest.approx(
+        dist.Poisson(counts.mean()).log_prob(counts).sum().item(), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_wide_priors_on_slopes_do_not_overflow_the_start(seed):
+    def model(income, counts):
+        a, b = pyro.sample("a", dist.Normal(0.0, 100.0)), pyro.sample("b", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.Poisson((a + b * income).exp()), obs=counts)
+
+    income = 5e4 * torch.rand(300)
+    fit = pyro_em.fit(model, income, torch.poisson((1 + 3e-5 * income).exp()), seed=seed)
+    assert fit.converged and fit.params["b"].item() == pytest.approx(3e-5, rel=0.15)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(1e8, 1.0), (0.0, 1e-8)])
+def test_shifted_or_scaled_data_gives_the_same_numerical_fit(shift, scale):
+    model = mixture(lambda z: dist.Logistic(real("a", [-1.0, 1.0])[z], positive("b", [1.0, 1.0])[z]))
+    moved = pyro_em.fit(model, shift + scale * x, seed=0).log_likelihood + len(x) * np.log(scale)
+    assert moved == pytest.approx(pyro_em.fit(model, x, seed=0).log_likelihood, abs=1e-4)
+
+
+def test_a_parameter_that_only_a_comparison_sees_is_refused():
+    def model(y):
+        cut = pyro.sample("cut", dist.Uniform(0.0, 1.0))
+        with pyro.plate("rows", len(y)) as row:
+            pyro.sample("y", dist.Normal(torch.where(row < cut * len(y), real("a", 0.0), real("b", 1.0)), 1.0), obs=y)
+
+    with pytest.raises(
+        pyro_em.IntractableError, match=r"'cut' reaches site 'y' only through a comparison.*Categorical"
+    ):
+        pyro_em.fit(model, x)

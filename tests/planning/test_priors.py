@@ -163,6 +163,11 @@ def in_a_chain(x):
             lambda x: observe(x, (positive("tau", 1.0) * vector("u", dist.Normal(0.0, 1.0))).sum()),
             "multiplied by 'tau'",
         ),
+        (
+            lambda x: observe(x, positive("tau", 1.0) * (torch.eye(4)[GROUP] @ vector("u", dist.Normal(0.0, 1.0), 4))),
+            "by 'tau'",
+        ),
+        (lambda x: observe(x, (vector("u", dist.Normal(0.0, 1.0)) / positive("tau", 1.0)).sum()), "by 'tau'"),
         (lambda x: observe(x, pyro.sample("u", dist.Normal(torch.zeros(80), 1.0).to_event(1))), "a value for each row"),
     ],
 )
@@ -183,3 +188,31 @@ def test_roles_override_the_rule():
         pyro_em.fit(regression, x, roles={"coef": "integrate"})
     with pytest.raises(ValueError, match="'sd'"):
         pyro_em.fit(regression, x, roles={"sd": "mode"})
+
+
+def test_a_table_as_long_as_the_data_is_still_a_parameter():
+    model = with_priors(
+        lambda: (pyro.sample("p", dist.Beta(2.0, 2.0).expand([2, 20]).to_event(2)),),
+        lambda p: dist.Bernoulli(p).to_event(1),
+    )
+    for rows in (18, 20):
+        assert pyro_em.fit(model, two_clusters(rows, 20) > 0, seed=0).params["p"].shape == (2, 20)
+
+
+def test_a_conditioned_prior_is_not_a_row():
+    held = poutine.condition(regression, {"coef": torch.tensor([0.5, 1.0])})
+    fit = pyro_em.fit(held, x, weights=torch.ones(80))
+    assert fit.log_likelihood == pytest.approx(dist.Normal(0.5 + x.sin(), fit.params["sd"]).log_prob(x).sum().item())
+
+
+@pytest.mark.filterwarnings("ignore:std")  # the prior of a single new row
+def test_the_guide_serves_predictive_when_the_response_is_left_out():
+    def model(u, y=None):
+        slope = pyro.sample("slope", dist.Normal(u.mean(), 10 * u.std()))
+        with pyro.plate("rows", len(u)):
+            pyro.sample("y", dist.Normal(slope * u, 0.1), obs=y)
+
+    fit = pyro_em.fit(model, x, 3 * x)
+    draws = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=50)(x[:3])["y"]
+    torch.testing.assert_close(draws.mean(0), 3 * x[:3], atol=0.06, rtol=0)
+    assert fit.score([1.0], [3.0]) == pytest.approx(dist.Normal(0, 0.1).log_prob(torch.tensor(0.0)).item(), abs=1e-6)

@@ -173,6 +173,11 @@ COMPONENTS = {
         vectors,
         STATISTICS,
     ),
+    "low rank": (
+        lambda z: dist.LowRankMultivariateNormal(centres()[z], real("f", [[0.5], [0.3]]), sds()),
+        vectors,
+        STATISTICS,
+    ),
     "probabilities": (lambda z: dist.Categorical(simplexes()[z]), codes, CLOSED),
     "log-probabilities": (lambda z: dist.Categorical(logits=simplexes().log()[z]), codes, CLOSED),
     "softmax": (lambda z: dist.Categorical(real("t", [[1.0, 0, 0], [0, 0, 1]]).softmax(-1)[z]), codes, CLOSED),
