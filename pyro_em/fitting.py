@@ -103,8 +103,8 @@ def fit(
         _check_names(program, fixed=reading.fixed, init=() if isinstance(init, Fit) else values)
         options = replace(options, weights=None if weights is None else _row_weights(weights, program))
         if inference == "em":
-            plan = make_plan(program, options.weights)
             require_fittable(program)
+            plan = make_plan(program, options.weights)
             outcome = search(plan, options)
         else:
             from .variational import train

@@ -98,7 +98,7 @@ class Fit:
         """The free dimensions at a generic interior point. A softmax's spare direction does not count."""
         with isolated(0):
             plan = self._estimate.plan
-            return count_nominal(self._estimate.program) if plan is None else count_free(plan)
+            return count_nominal(self._estimate.program) if plan is None else count_free(plan, self._estimate.params)
 
     @property
     def aic(self) -> float:

@@ -72,6 +72,7 @@ def _contents(estimate: Estimate) -> dict[str, Any]:
             "arguments": kept,
             "omitted": [key for key in given if key not in kept],
             "labels": {name: list(map(_packed, axes)) for name, axes in estimate.labels.items()},
+            "schema": dict(program.reading.schema),
             "options": {name: getattr(estimate.options, name) for name in _OPTIONS},
             "converged": outcome.converged,
             "status": outcome.status,
@@ -136,7 +137,9 @@ def load(
     args, kwargs = _arguments(saved, args, kwargs or {})
     wrong = f"{name!r} holds a fit of another model" + ", or of other arguments" * bool(saved["omitted"])
     with isolated(0):
-        reading = Reading(values=saved["params"] | saved["initial"], fixed=frozenset(saved["fixed"]))
+        reading = Reading(
+            values=saved["params"] | saved["initial"], fixed=frozenset(saved["fixed"]), schema=saved["schema"]
+        )
         try:
             program = load_program(model, args, kwargs, reading, saved["roles"], strict=False)
         except (TypeError, ValueError, RuntimeError, IndexError) as error:

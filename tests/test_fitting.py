@@ -178,10 +178,11 @@ def test_the_print_out_shows_values_and_roles_and_escapes_names():
     assert "&lt;b&gt;locs" in fit._repr_html_() and "<b>" not in fit._repr_html_()
 
 
-def test_new_data_is_coded_by_the_training_datas_categories_and_columns():
+def test_new_data_is_coded_by_the_training_datas_categories_and_columns(tmp_path):
     frame = pd.DataFrame(np.where(two_clusters(100, 4) > 0, "yes", "no"), columns=list("abcd")).astype("category")
     frame.loc[::7, "a"] = "no"
-    fit = pyro_em.fit(latent_classes.model, frame, seed=0)
+    pyro_em.fit(latent_classes.model, frame, seed=0).save(tmp_path / "fit")
+    fit = pyro_em.load(tmp_path / "fit", latent_classes.model)
     rows = np.flatnonzero((frame.b == "yes") & (frame.a == "no"))[:3]
     for new in (frame.iloc[rows].astype(str), frame.iloc[rows, ::-1].astype(str).astype("category")):
         torch.testing.assert_close(fit.score(new, pointwise=True), fit.score(pointwise=True)[rows])

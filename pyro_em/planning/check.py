@@ -13,6 +13,7 @@ from ..posteriors import Factor, Posterior
 from ..posteriors.posterior import in_site_shape, look_up, sample_states
 from ..posteriors.schedule import Layout
 from ..program import Plate, Site
+from ..program.sites import REACHES
 from .plan import Part, Plan
 from .priors import log_prior_of
 
@@ -23,7 +24,10 @@ _MOST_TURNS = 6
 def disagreement(plan: Plan) -> str | None:
     """The name of a site near which the plan and the model differ, or None if they agree."""
     generator = torch.Generator().manual_seed(0)
-    params = {name: item.nudged(item.value, generator) for name, item in plan.program.free.items()}
+    for reach in REACHES:  # a comparison of overflows would show nothing
+        params = {name: item.nudged(item.value, generator, reach) for name, item in plan.program.free.items()}
+        if not plan.numeric.sources or (plan.pointwise(params).abs() < 1e30).all():
+            break
     if plan.program.row_plate is not None and plan.program.rows > 2 * _ROWS:
         with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
             if _compare(plan, params, _ROWS) is None:

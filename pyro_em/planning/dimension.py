@@ -1,10 +1,15 @@
 """The number of free dimensions of a model, at a generic interior point."""
 
+from collections.abc import Mapping
+
 import torch
+from torch import Tensor
 from torch.distributions import biject_to
 
 from ..families import REGRESSION
 from ..program import Parameter, Program
+from ..program.sites import REACHES
+from .closed import ClosedBlock
 from .gradient_steps import gradient_of
 from .packing import Packing
 from .plan import Plan
@@ -13,7 +18,7 @@ from .sources import Density
 MOST_FOR_RANK = 500  # coordinates; a larger set, such as a network's weights, is counted as it stands
 
 
-def count_free(plan: Plan) -> int:
+def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
     """Closed blocks are counted from their ties; the other parameters by the rank of the log-densities' Jacobian."""
     links = [(block, name, link) for block in plan.blocks for name, link in block.links.items()]
     counted = sum(link.free for block, name, link in links if name != "coef")
@@ -24,8 +29,20 @@ def count_free(plan: Plan) -> int:
     if not packing.size or packing.size > MOST_FOR_RANK:
         return counted + sum(map(_nominal, ranked.values()))
 
-    generator = torch.Generator().manual_seed(0)
-    params = {name: item.nudged(item.value, generator)[None] for name, item in plan.program.free.items()}
+    # Overflow or a coincidence can only lower the rank, so the highest at a few points is the generic one.
+    generator, rank = torch.Generator().manual_seed(0), 0
+    for values, reach in [({}, REACHES[0]), *((fitted, reach) for reach in REACHES[1:])]:
+        free = plan.program.free.items()
+        params = {name: item.nudged(values.get(name, item.value), generator, reach)[None] for name, item in free}
+        rank = max(rank, _rank(plan, regressions, packing, params, generator))
+        if rank == packing.size:
+            break
+    return counted + rank
+
+
+def _rank(
+    plan: Plan, regressions: list[ClosedBlock], packing: Packing, params: dict[str, Tensor], generator: torch.Generator
+) -> int:
     with torch.enable_grad():
         free = packing.pack(params, 1).requires_grad_()
         forms = plan.numeric.forms(params | packing.unpack(free), 1)[0]
@@ -43,7 +60,7 @@ def count_free(plan: Plan) -> int:
                 found = plan.program.over_states(source.site, arguments, params | packing.unpack(free))
                 outputs += [value.flatten().double() for value in found]
         if not outputs:
-            return counted
+            return 0
         values = torch.cat(outputs)
         # Rows far from a start would drown the others.
         size = torch.where(values.abs() < 1e150, 1 / (1 + values.detach().abs()), 0)
@@ -52,7 +69,7 @@ def count_free(plan: Plan) -> int:
         )
         jacobian = torch.cat([gradient_of(values * probe, free, retain_graph=True) for probe in probes])
     length = jacobian.norm(dim=0)
-    return counted + int((torch.linalg.svdvals(jacobian / torch.where(length > 0, length, 1)) > 1e-11).sum())
+    return int((torch.linalg.svdvals(jacobian / torch.where(length > 0, length, 1)) > 1e-11).sum())
 
 
 def count_nominal(program: Program) -> int:

@@ -198,7 +198,7 @@ class Reruns:
         grid = list(itertools.product(*map(range, self.sizes)))
         runs = [self._run(own, states)[0] for own in self._starts(params) for states in grid]
         forms: dict[Cells, Form] = {}
-        excess = []
+        excess = [torch.full((len(runs) // len(grid),), -math.inf, dtype=torch.float64)]
         for term, densities, peak in zip(self.terms, zip(*runs, strict=True), self.peaks, strict=True):
             assert term.cells is not None
             own = {self.depths[latent]: slice(int(latent.num_states)) for latent in term.scope}

@@ -10,11 +10,12 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Questions about a tensor that do not look at its values.
+# Questions about a tensor whose answer cannot steer the model. `_is_all_true` serves torch's validation, which raises.
 METADATA = _names("""
     shape size dim ndim ndimension numel nelement dtype device layout stride len requires_grad requires_grad_ grad_fn
     is_leaf is_floating_point is_complex is_contiguous is_cuda is_sparse is_meta is_nested is_mps is_mkldnn _cdata
     _version data_ptr untyped_storage storage_offset element_size hash repr format names result_type set
+    _is_all_true
 """)
 
 # A value leaves torch, so what follows may depend on it in ways that no graph shows.
@@ -44,8 +45,8 @@ RESHAPES = _names("reshape view view_as reshape_as unsqueeze squeeze flatten unf
 REARRANGEMENTS = _names("getitem transpose permute movedim swapaxes T mT t select diagonal")
 VIEWS = RESHAPES | REARRANGEMENTS
 SELECTIONS = _names("""
-    narrow index_select gather take take_along_dim repeat repeat_interleave tile flip roll diag diag_embed tril triu pad stack
-    cat concat concatenate hstack vstack unbind split chunk output
+    narrow index_select gather take take_along_dim repeat repeat_interleave tile flip roll diag diag_embed tril triu
+    pad stack cat concat concatenate hstack vstack unbind split chunk output
 """)
 
 # Operations on this many trailing dimensions of each operand, the leading ones being a batch.

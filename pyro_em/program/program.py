@@ -116,7 +116,7 @@ class Program:
 
     @cached_property
     def priors(self) -> list[Site]:
-        """The sites outside the likelihood: priors, those held by `poutine.condition`, and penalties by `pyro.factor`."""
+        """The sites outside the likelihood: priors, also if `poutine.condition` holds them, and penalties."""
         latents = {site.name for site in self.sites if site.role in (Role.SUMMED, Role.INTEGRATED)}
         observed = [site for site in self.sites if site.role is Role.OBSERVED]
         data = [site for site in observed if not isinstance(site.distribution, dist.Unit)]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+REACHES = 1.0, 1e-4, 1e-9  # for `Parameter.nudged`, to try in turn
 # Above this, the states of one site are not listed.
 MOST_STATES = 2**16
 
@@ -43,8 +44,11 @@ class Parameter:
     constraint: constraints.Constraint
     leaf: Tensor | None = None  # the unconstrained tensor in the param store or the module
 
-    def nudged(self, value: Tensor, generator: torch.Generator) -> Tensor:
-        """An interior value near this one, with no two entries alike, at which coincidences do not hold."""
+    def nudged(self, value: Tensor, generator: torch.Generator, reach: float = 1.0) -> Tensor:
+        """An interior value near this one, with no two entries alike, at which coincidences do not hold.
+
+        `reach` shortens the step of an unconstrained value, which a large covariate may multiply.
+        """
         transform = transform_to(self.constraint)
         free = transform.inv(value).nan_to_num(0.0, 5.0, -5.0)
         noise = 0.05 + 0.1 * torch.rand(free.shape, generator=generator, dtype=free.dtype)
@@ -53,7 +57,7 @@ class Parameter:
             least = free.diagonal(0, -2, -1).amin(-1)[..., None, None].exp().clamp(max=1)
             return transform(free + noise * least / free.shape[-1])
         if base_constraint(self.constraint) is constraints.real:
-            return value + noise * (min(float(value.abs().max()), 1.0) or 1.0) if value.numel() else value
+            return value + reach * noise * (min(float(value.abs().max()), 1.0) or 1.0) if value.numel() else value
         bounded = self.constraint is constraints.simplex or hasattr(base_constraint(self.constraint), "upper_bound")
         return transform((free.clamp(-8, 8) if bounded else free) + noise)
 

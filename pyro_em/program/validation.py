@@ -1,5 +1,6 @@
 """Refuse bad data before any work is done on it, naming the site and the first bad row."""
 
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ def _remedy(site: Site, value: Tensor, found: Tensor) -> str:
     if found.isinf().any():
         return "which is not finite. Drop it, or mark it as missing with NaN."
     inner = base_constraint(support_of(site.distribution))
-    text = f"which a {type(site.distribution).__name__} cannot give (its support is {inner})."
+    text = f"which a {type(site.distribution).__name__} cannot give (its support is {shorten(str(inner), 80)})."
     top = 1 if inner is constraints.boolean else getattr(inner, "upper_bound", None)
     if inner.is_discrete and isinstance(top, int):
         seen = value if site.present is None else value[site.present.expand(value.shape)]

@@ -138,3 +138,9 @@ def test_a_parameter_that_only_a_comparison_sees_is_refused():
         pyro_em.IntractableError, match=r"'cut' reaches site 'y' only through a comparison.*Categorical"
     ):
         pyro_em.fit(model, x)
+
+
+def test_parameters_are_counted_although_a_large_covariate_overflows_nearby():
+    income = 5e4 * torch.rand(300, 1)
+    counts = torch.poisson((1 + 3e-5 * income[:, 0]).exp())
+    assert pyro_em.fit(regression(lambda linear: dist.Poisson(linear.exp())), income, counts).num_params == 2

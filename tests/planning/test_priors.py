@@ -216,3 +216,10 @@ def test_the_guide_serves_predictive_when_the_response_is_left_out():
     draws = pyro.infer.Predictive(fit.model, guide=fit.guide, num_samples=50)(x[:3])["y"]
     torch.testing.assert_close(draws.mean(0), 3 * x[:3], atol=0.06, rtol=0)
     assert fit.score([1.0], [3.0]) == pytest.approx(dist.Normal(0, 0.1).log_prob(torch.tensor(0.0)).item(), abs=1e-6)
+
+
+def test_priors_made_outside_the_model_keep_the_closed_form():
+    line = pyro.nn.PyroModule[torch.nn.Linear](1, 1)  # its priors validate their samples
+    line.weight = pyro.nn.PyroSample(dist.Normal(0.0, 1.0).expand([1, 1]).to_event(2))
+    line.bias = pyro.nn.PyroSample(dist.Normal(0.0, 1.0).expand([1]).to_event(1))
+    assert pyro_em.explain(lambda x: observe(x, line(x.sin()[:, None])[:, 0]), x).count("closed form") == 3
