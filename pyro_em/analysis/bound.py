@@ -17,7 +17,7 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..program import Program
 from ..program.modules import module_mode
-from ..variational import importance
+from ..variational import checks, importance
 from ..variational.answers import Answers
 from ..variational.approximation import FittedGuide
 from ..variational.layout import Layout
@@ -110,7 +110,9 @@ def _answers_of(
     with module_mode(False, program.call.model, guide):
         proposal = propose(guide, layout, {name: v for name, v in stored.items() if name not in estimate.params})
         own = {name: item.value for name, item in proposal.parameters.items()}
-        yield [Answers(Pair(layout, proposal), {**estimate.params, **own})]
+        answers = Answers(Pair(layout, proposal), {**estimate.params, **own})
+        checks.require_spread(answers.pair, answers.values, answers.pair.whole)
+        yield [answers]
 
 
 def _draws_of_the_bound(answers: Answers, frequencies: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Run a model or a guide with its latents really drawn, alone or for many inputs at once."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Mapping
@@ -60,8 +61,28 @@ def value_shape(site: Site) -> tuple[int, ...]:
 
 def expanded(site: Site) -> Any:
     """The site's distribution, with an entry for each place in its plates."""
-    distribution = site.distribution
+    distribution = _with_duration(_with_float_arguments(site.distribution), site.value)
     return distribution if tuple(distribution.batch_shape) == site.shape else distribution.expand(site.shape)
+
+
+def _with_float_arguments(distribution: Any) -> Any:
+    """On integer data, `Normal(x.new_zeros(...), x.new_ones(...))` holds integers, which torch cannot draw from."""
+    held = vars(distribution)
+    whole = [key for key in ("loc", "scale") if isinstance(held.get(key), Tensor) and not held[key].is_floating_point()]
+    if whole:
+        distribution = copy.copy(distribution)
+        vars(distribution).update({key: held[key].to(torch.get_default_dtype()) for key in whole})
+    return distribution
+
+
+def _with_duration(distribution: Any, value: Tensor | None) -> Any:
+    """One of Pyro's HMMs that was not told its length takes that of its observation."""
+    if not isinstance(distribution, dist.hmm.HiddenMarkovModel) or distribution.duration is not None or value is None:
+        return distribution
+    timed: Any = copy.copy(distribution)
+    timed._duration = value.shape[-timed.event_dim]
+    timed._event_shape = torch.Size((timed._duration, *timed.event_shape[1:]))
+    return timed
 
 
 def unclamped(site: Site, log_prob: Tensor) -> Tensor:

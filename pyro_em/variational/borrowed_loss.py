@@ -1,5 +1,6 @@
 """One of Pyro's own losses as the objective, run by Pyro's SVI on the real model and guide."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ class BorrowedLoss(Objective):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_usable(self.pair, self.loss, self.frequencies)
+        self.loss = _uncompiled(self.loss)
         self._outside = [site for site in self.pair.program.priors if site.name not in self.pair.spread]
         self._priors = Priors(self.pair.program, self._outside)
 
@@ -101,6 +103,15 @@ class _Scales(Messenger):
         if self.prior_weight is not None and not msg["is_observed"]:
             scale = scale * float(self.prior_weight)
         msg["scale"] = msg["scale"] * scale
+
+
+def _uncompiled(loss: Any) -> Any:
+    """The plain form of a `Jit` loss, whose one trace would keep the first batch and the first values for ever."""
+    kind = type(loss)
+    if kind.__module__.startswith("pyro.") and kind.__name__.startswith("Jit"):
+        loss = copy.copy(loss)
+        loss.__class__ = kind.__mro__[1]
+    return loss
 
 
 def _require_usable(pair: Pair, loss: Any, frequencies: Tensor | None) -> None:

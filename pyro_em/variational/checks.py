@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 
+import pyro
 import torch
 from torch import Tensor
 
+from ..errors import IntractableError
+from ..program import Role
 from ..program.modules import module_mode
 from .batches import Batch, Batcher
+from .divergence import is_point_mass
 from .pair import Pair, Way
 from .probing import chunk_size
 from .scoring import Wanted
@@ -50,6 +54,23 @@ def _fault(terms: Terms, batch: Batch) -> str:
             "ELBO is -inf. Give that state probability 0 in the guide (a logit of -inf), or leave `guide` out."
         )
     return "the ELBO is not finite at the initial values"
+
+
+def require_spread(pair: Pair, values: Mapping[str, Tensor], batch: Batch) -> None:
+    """Refuse a guide that gives one value to a latent that must be integrated out: its objective bounds nothing."""
+    names = [site.name for site in pair.layout.latents if site.role is Role.INTEGRATED and not is_point_mass(site)]
+    if pair.proposal.owner is None or not names:
+        return
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), pyro.validation_enabled(False):
+        first, second = (pair.run_guide(values, batch, Way(), {}, {}) for _ in range(2))
+    for name in names:
+        # Pyro's Gaussian guides also end in a point mass, but at a value that they drew.
+        if name in first and is_point_mass(first[name]) and torch.equal(first[name].value, second[name].value):
+            raise IntractableError(
+                f"site {name!r} must be integrated out, but the guide gives it a single value, so its objective is no "
+                "bound on the likelihood. Use a guide with a spread, such as AutoNormal, or leave `guide` out; or, "
+                f"to maximise it as a parameter, pass roles={{{name!r}: 'mode'}}."
+            )
 
 
 def collapse_warnings(pair: Pair, values: Mapping[str, Tensor], batcher: Batcher) -> list[str]:

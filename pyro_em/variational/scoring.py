@@ -22,8 +22,10 @@ from typing import TYPE_CHECKING, Any
 
 import pyro.distributions as dist
 import torch
+from pyro.distributions.hmm import HiddenMarkovModel
 from torch import Tensor
 
+from ..errors import IntractableError
 from ..planning.priors import log_prior_of
 from ..program import Role, Site
 from ..program.drawing import unclamped
@@ -35,6 +37,9 @@ if TYPE_CHECKING:
     from .pair import Pair
 
 Term = tuple[tuple, Tensor]
+
+# A distribution with no formula for its mean is averaged over this many draws.
+MEAN_DRAWS = 256
 
 
 class Wanted(enum.Enum):
@@ -204,7 +209,12 @@ def _mean(site: Site) -> Tensor:
     try:
         mean = site.distribution.probs if coded else site.distribution.mean
     except NotImplementedError:
-        mean = site.distribution.sample()
+        if isinstance(site.distribution, HiddenMarkovModel):
+            raise IntractableError(
+                f"site {site.name!r}: a {type(site.distribution).__name__} hides its states, so there is no posterior "
+                "to reconstruct from. Write the chain as a `pyro.markov` loop."
+            ) from None
+        mean = site.distribution.sample((MEAN_DRAWS,)).to(torch.get_default_dtype()).mean(0)
     event_dim = int(coded) or len(site.distribution.event_shape)
     mean = site.pick(mean, event_dim)
     return mean[(None,) * (len(site.shape) + event_dim - mean.dim())]

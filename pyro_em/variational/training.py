@@ -72,6 +72,7 @@ class _Training:
         if options.weights is None or usable is not None:
             size = chunk_size(self.pair) if self.pair.grid.guided else 256  # impossible states may show in few rows
             checks.require_finite_start(self.pair, initial, next(batcher.chunks(size, usable)))
+        checks.require_spread(self.pair, initial, next(batcher.chunks(256, usable)))
         dtype = torch.float32 if _single_precision_serves(layout, options) else torch.float64
         self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
         pair, batcher = Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
