@@ -125,7 +125,9 @@ def heads_of(grid: Grid) -> list[Head]:
         if site in grid.guided:
             heads.append(replace(head, event=(), states=site.states, listed=True))
         else:
-            heads.append(_discrete(head, site) if support_of(site.distribution).is_discrete else _gaussian(head, site))
+            heads.append(
+                _discrete(head, site) if support_of(site.distribution).is_discrete else gaussian_head(head, site)
+            )
     return heads
 
 
@@ -138,7 +140,8 @@ def _discrete(head: Head, site: Site) -> Head:
     return replace(head, states=entry.states)
 
 
-def _gaussian(head: Head, site: Site) -> Head:
+def gaussian_head(head: Head, site: Site) -> Head:
+    """The head of a continuous latent, in the units of the site's prior."""
     transform, rank = biject_to(plain_support(site)), len(head.places)
     event = tuple(transform.inverse_shape(torch.Size(value_shape(site)))[rank:])
     centre, spread = torch.zeros(math.prod(event)), torch.ones(math.prod(event))

@@ -96,6 +96,10 @@ class Trainer:
         kind = Elbo if self.pair.sampled or self.by_turns else Imitation
         self._fit_part(self.of_guide, kind, max_steps, tol, idle_rounds)
 
+    def fit_model(self, tol: float) -> None:
+        """An M-step: climb in the model's parameters alone."""
+        self._fit_part(self.of_model, Elbo, 5000, tol, 2)
+
     def fit_offsets(self, tol: float) -> None:
         """Bring a decoder's last biases, and the model's scales, to data that are far from unit size.
 

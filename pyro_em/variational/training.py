@@ -13,7 +13,7 @@ from ..program import Program
 from ..program.loading import require_separate_rows
 from ..program.modules import Buffers, module_mode
 from ..progress import Progress
-from . import checks, holding, starts
+from . import checks, holding, reach, starts
 from .approximation import Approximation
 from .ascent import Ascent, Schedule
 from .batches import Batcher
@@ -44,14 +44,17 @@ def train(program: Program, inference: str, options: Options) -> Outcome:
         raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
     guide = AmortizedGuide(program.call.model) if options.guide is None else options.guide
     with module_mode(False, program.call.model, guide):
+        far = False
         if isinstance(guide, AmortizedGuide):
             guide.adopt(program)
             if not guide.built:
                 guide.build(layout, amortize=not by_turns)
+                if options.optim is None and options.max_steps != 0:
+                    far = reach.bring_within_reach(layout, guide, options.weights)
         run = _Training(layout, guide, options, by_turns)
     with run.buffers.in_place():
         try:
-            run.climb()
+            run.climb(far)
         except KeyboardInterrupt:
             run.interrupted = True
         run.finish()
@@ -81,7 +84,8 @@ class _Training:
         self.ascent: Ascent | None = None
         self.interrupted = self.called_off = self.validating = False
 
-    def climb(self) -> None:
+    def climb(self, far: bool) -> None:
+        """If the start is `far` from the data, the model's parameters are brought to them first."""
         trainer, options = self.trainer, self.options
         borrowed = holding.may_overfit(trainer, options)
         held_out = holding.DEFAULT_SHARE if borrowed else options.held_out
@@ -99,7 +103,7 @@ class _Training:
             holding.input_dropout(self.guide, trainer),
             Progress("SVI", options.progress, options.max_steps) as progress,
         ):
-            self._start()
+            self._start(far)
             idle_rounds = 3 if self.validating else 6
             self._ascend(Schedule(most, judge, self._tol, idle_rounds, options.kl_warmup, self._total_weight), progress)
             assert self.ascent is not None
@@ -146,11 +150,14 @@ class _Training:
             )
         return batcher
 
-    def _start(self) -> None:
+    def _start(self, far: bool) -> None:
         trainer, options = self.trainer, self.options
         searched = starts.searched_by_em(self.layout, options)
         if searched is not None:
             trainer.weights.set(searched)
+        elif far and trainer.of_model and isinstance(self.guide, AmortizedGuide):
+            trainer.fit_model(10 * self._tol)
+            reach.lift_scales(trainer, self.guide)
         elif options.optim is None and options.max_steps != 0:
             trainer.fit_offsets(10 * self._tol)
 
