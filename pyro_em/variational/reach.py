@@ -70,7 +70,7 @@ def lift_scales(trainer: Trainer, guide: AmortizedGuide) -> None:
     scales = [name for name in trainer.of_model if base_constraint(free[name].constraint) is constraints.positive]
     growth = {name: float((values[name] / free[name].value).median()) for name in scales if values[name].numel()}
     most = max(growth.values(), default=1.0)
-    entries = sum(site.value.numel() for site in layout.data)
+    entries = float(sum(site.value.numel() for site in layout.data))
     entries *= 1.0 if trainer.options.weights is None else float(trainer.options.weights.mean())
     for name in (name for name in growth if most > FAR * max(growth[name], 1.0)):
         score, snapshot, heads = trainer.judge()(), weights.snapshot(), guide.heads
