@@ -1,7 +1,6 @@
 """Race several starts, and report the winner."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -9,17 +8,16 @@ from torch import Tensor
 
 from ..kernels import threads
 from ..method import Options, Outcome
-from ..planning import Plan, diagnosis, make_plan
+from ..planning import Plan, diagnosis
 from ..planning.cost import seconds_a_pass
-from ..program import record
 from ..progress import Progress
 from .labels import relabelled
 from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
 from .starts import central_start, data_starts
+from .subset import small_plan
 
 MOST_STARTS, FEWEST_STARTS = 40, 8
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
-_SUBSET = 8192  # rows on which the starts for big data are raced
 _LEAST_STEPS = 4  # before a start can be parked
 _MARGIN = 1e-3  # nats; a start that cannot hope to lead by this much is parked
 
@@ -98,30 +96,15 @@ def _entrants(plan: Plan, initial: Tensor, rule: Rule, options: Options) -> Race
     if options.starts == 1 or not initial.numel():
         return Race(plan, initial, rule, horizon, in_order=True)
     central = central_start(plan, initial)
-    if not any(site.num_states > 1 for site in plan.program.summed):
+    if not any(site.num_states > 1 for part in plan.parts for site in part.latents):
         return Race(
             plan, initial if central is initial else torch.cat([initial, central]), rule, horizon, in_order=True
         )
-    if (found := _best_of_a_subset(plan, rule, options)) is not None:
+    if (small := small_plan(plan, options.weights)) is not None:
+        found = plan.encode(search(small, Options(options.starts, max_steps=40, tol=0.1)).params)
         return Race(plan, torch.cat([initial, found]), rule, horizon, in_order=True)
     count = options.starts or min(max(int(_PASS_BUDGET / cost), FEWEST_STARTS if cost < 0.05 else 3), MOST_STARTS)
     return Race(plan, torch.cat([initial, data_starts(plan, central, count - 1)]), rule, horizon, in_order=False)
-
-
-def _best_of_a_subset(plan: Plan, rule: Rule, options: Options) -> Tensor | None:
-    """On big data, the winner of a race on some of the rows; None if the data is small or cannot be cut."""
-    program = plan.program
-    size = max(_SUBSET, 256 * max(int(site.num_states) for site in program.summed))
-    if program.row_plate is None or program.rows < 4 * size:
-        return None
-    rows = torch.randint(program.rows // size, (size,)) + torch.arange(size) * program.rows // size
-    with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
-        small = record(program.take(rows), program.reading)
-        if small.rows == size and small.parameters.keys() == program.parameters.keys():
-            weights = None if options.weights is None else options.weights[rows]
-            brief = Options(options.starts, max_steps=40, tol=0.1)
-            return plan.encode(search(make_plan(small, weights), brief).params)
-    return None
 
 
 def _in_order(race: Race, initial: Tensor) -> Climb:
