@@ -39,8 +39,7 @@ def entries(sites: list[Site]) -> int:
 def latent_draws(estimate: Estimate, program: Program, params: Params, count: int) -> dict[str, Tensor]:
     """From the encoder if there is one; otherwise from the exact posterior under each draw of the parameters."""
     if estimate.outcome.approximation is not None:
-        with torch.enable_grad():  # variational EM fits a q to rows that were written out
-            return estimate.outcome.approximation.draw(program, count)
+        return estimate.outcome.approximation.draw(program, count)
     plan = estimate.plan_for(program)
     assert plan is not None
     if not params:

@@ -24,15 +24,19 @@ def full_shape(site: Site) -> tuple[int, ...]:
     return tuple(broadcast_shape(value_shape(site), site.value.shape))
 
 
-def require_simulable(program: Program) -> None:
-    """Raise if running the model forward would not give data of the shape and the density that were fitted."""
+def require_simulable(program: Program, untimed: bool = False) -> None:
+    """Raise if running the model forward would not give data of the shape and the density that were fitted.
+
+    With `untimed`, an HMM that has no `duration` passes, to be drawn at the length of its data.
+    """
     for site in (site for unit in program.units for site in unit.sites if isinstance(site.distribution, dist.Unit)):
         raise IntractableError(
             f"the model cannot be simulated, since the `pyro.factor` {site.name!r} is part of its likelihood and a "
             "simulation would ignore it. Write that term as a distribution with `obs=`."
         )
     for site in data_sites(program):
-        if full_shape(site) != value_shape(site) or getattr(site.distribution, "duration", 1) is None:
+        no_duration = getattr(site.distribution, "duration", 1) is None
+        if not untimed if no_duration else full_shape(site) != value_shape(site):
             raise IntractableError(
                 f"site {site.name!r} cannot be simulated, since its distribution does not know how long the data are. "
                 "Give an HMM its `duration=`, or any other distribution the event shape of the data."

@@ -15,6 +15,7 @@ from ..program import Program, Role, Site, isolated
 from ..program.casting import Casting
 from ..program.drawing import Drawn, FreshNoise, expanded, mapped, value_shape
 from ..program.modules import module_mode
+from .observations import require_simulable
 
 if TYPE_CHECKING:
     from ..variational.answers import Answers
@@ -68,6 +69,7 @@ def sample(
     """One new data set of the same shape and covariates, with the latents drawn afresh from their priors."""
     seed = int(torch.randint(2**62, ())) if seed is None else seed  # so that each call gives another
     with estimate.on(args, model_kwargs) as program, isolated(seed):
+        require_simulable(program, untimed=True)
         drawn = simulate(program, {name: value[None] for name, value in estimate.params.items()})
     return {name: value[0] for name, value in drawn.items()}
 

@@ -17,6 +17,7 @@ from ..program.modules import Buffers, module_mode
 from ..program.scope import unhandled
 from . import importance
 from .answers import Answers
+from .gaps import drawing_gaps
 from .guide import MODE, AmortizedGuide, point_masses
 from .layout import Layout
 from .pair import Pair
@@ -129,6 +130,8 @@ class Approximation:
             self._last = program, Answers(pair, {**self.params, **values}), guide
         return self._last[1:]
 
+    @torch.inference_mode(False)
+    @torch.enable_grad()
     def _solved(self, layout: Layout) -> tuple[Pair, AmortizedGuide, dict[str, Tensor]]:
         guide = AmortizedGuide(layout.program.call.model)
         guide.build(layout, amortize=False)
@@ -189,7 +192,8 @@ class FittedGuide(Bound):
             answers, guide = owner._paired(program)
         assert isinstance(guide, AmortizedGuide) and answers.pair.proposal.inputs is not None
         inputs = answers.pair.proposal.inputs
-        return point_masses(program) | Bound(lambda: guide.draw_subsample(program, inputs), answers.values)()
+        with drawing_gaps(program, lambda: owner.model(*call.args, **call.kwargs)):
+            return point_masses(program) | Bound(lambda: guide.draw_subsample(program, inputs), answers.values)()
 
 
 def _digest(call: Call) -> str:

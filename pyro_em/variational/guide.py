@@ -16,6 +16,7 @@ from ..program import Call, Program, Reading, Role, Site, record
 from ..program.drawing import enumerating
 from ..program.modules import module_mode
 from .features import WIDE, Coding, Source
+from .gaps import drawing_gaps
 from .grid import Grid
 from .heads import Head, context_of, heads_of
 from .inputs import Inputs, Slot, slots_of
@@ -127,7 +128,8 @@ class AmortizedGuide(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The Pyro guide. It returns the values that it drew."""
         program, inputs = self._prepared(args, kwargs)
-        return point_masses(program) | self.draw_subsample(program, inputs)
+        with drawing_gaps(program, lambda: self._model[0](*args, **kwargs)):
+            return point_masses(program) | self.draw_subsample(program, inputs)
 
     def draw_subsample(self, program: Program, inputs: Inputs) -> dict[str, Tensor]:
         """Draw the indices of the plates that the model subsamples, and then the latents of those rows."""

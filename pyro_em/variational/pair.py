@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import IntractableError
-from ..program import Call, Parameter, Reading, Role, Site, default_dtype, inputs_of
+from ..program import Call, Parameter, Plate, Reading, Role, Site, default_dtype, inputs_of
 from ..program.casting import Casting
 from ..program.drawing import Drawn, Pick, SafeLogs, mapped, value_shape
 from . import picks
@@ -30,6 +30,7 @@ class Proposal:
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # those that the model lacks
     owner: Any = None  # the user's callable; None for the automatic guide
     inputs: Any = None  # what the automatic guide has read from the data
+    auxiliary: Mapping[str, Site] = field(default_factory=dict)  # its sites that the model lacks, on all the rows
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,14 @@ class Pair:
             sites = self.run_guide({}, self.whole, Way(), {}, {})
         extra = [site for name, site in sites.items() if (name, False) not in self.layout.sites]
         plate = self.program.row_plate
-        return plate is not None and bool(self.sampled) and any(plate not in self.layout.axes_of(s) for s in extra)
+        return plate is not None and bool(self.sampled) and any(plate not in self.axes_of(s) for s in extra)
+
+    def axes_of(self, site: Site) -> dict[Plate, int]:
+        """The model's plates that a site of either is in, each with its dimension in the site's shape."""
+        if (whole := self.proposal.auxiliary.get(site.name)) is None:
+            return self.layout.axes_of(site)
+        # On a batch, neither size nor dimension tells the rows from a plate of components.
+        return {plate: whole.axis(plate) for plate in whole.plates if plate in self.layout.plates}
 
     def evaluate(self, values: Mapping[str, Tensor], batch: Batch | None = None, way: Way | None = None) -> Terms:
         """The terms at these values of the parameters, from one draw of the guide's unlisted latents."""
@@ -127,7 +135,7 @@ class Pair:
             if name in states:
                 before[listed[name]] = states[name]
                 return states[name].expand(value_shape(site)).contiguous()
-            if before or self.layout.plate in self.layout.axes_of(site):
+            if before or self.layout.plate in self.axes_of(site):
                 return way.pick(site)
             return shared[name] if name in shared else shared.setdefault(name, way.pick(site))
 

@@ -75,7 +75,8 @@ def _users(guide: Callable[..., Any], layout: Layout, values: Mapping[str, Tenso
         elif known is not None and not known.split:
             raise ValueError(f"site {site.name!r} is observed in the model, so the guide must not draw it")
     parameters = {name: item for name, item in run.parameters.items() if name not in program.parameters}
-    return Proposal(call, names, parameters, guide)
+    auxiliary = {site.name: site for site in run.sites if (layout.model_name(site.name), False) not in layout.sites}
+    return Proposal(call, names, parameters, guide, auxiliary=auxiliary)
 
 
 def _require_same_shape(guide: Site, site: Site) -> None:

@@ -157,16 +157,16 @@ class Scorer:
         """The site's scale without what a subsampled plate adds; None for 1."""
         if self.wanted is Wanted.WEIGHTS and self.layout.common_scale is not None:
             return None
-        scale = site.scale / self.batch.inflation if self.layout.plate in self.layout.axes_of(site) else site.scale
+        scale = site.scale / self.batch.inflation if self.layout.plate in self.pair.axes_of(site) else site.scale
         return None if _same_number(scale, 1.0) else scale
 
     def _unit(self, site: Site) -> int | None:
         if key_of(site) in self.layout.sites:
             return self.layout.unit_of.get(key_of(site))
-        return 0 if self.layout.plate is None or self.layout.plate in self.layout.axes_of(site) else None
+        return 0 if self.layout.plate is None or self.layout.plate in self.pair.axes_of(site) else None
 
     def _term(self, kind: str, site: Site, tensor: Tensor, entries: bool = False, first: bool = False) -> Term:
-        axes = self.layout.axes_of(site)
+        axes = self.pair.axes_of(site)
         tensor = self.layout.arrange(tensor, axes)
         if tensor.shape[-1] > 1:
             tensor = tensor[..., :1] if first else tensor if entries else tensor.sum(-1, keepdim=True)

@@ -95,16 +95,17 @@ def test_rounding_does_not_make_other_data():
 
 
 def test_compare_reports_models_with_different_rows():
-    def panel(y, classes):
+    def panel(y, shared_by):
         mean = pyro.param("mean", torch.tensor([0.0, 4.0]))
-        with pyro.plate("people", len(y), dim=-2):
-            z = pyro.sample("z", dist.Bernoulli(0.5)).long() if classes else 0
-            with pyro.plate("visits", y.shape[1], dim=-1):
-                pyro.sample("y", dist.Normal(mean[z], 1.0), obs=y)
+        plates = {"people": pyro.plate("people", len(y), dim=-2), "visits": pyro.plate("visits", y.shape[1], dim=-1)}
+        with plates[shared_by]:
+            z = pyro.sample("z", dist.Bernoulli(0.5)).long()
+        with plates["people"], plates["visits"]:
+            pyro.sample("y", dist.Normal(mean[z], 1.0), obs=y)
 
     y = two_groups().reshape(10, 30)
     with pytest.warns(FitWarning, match="30 in 'one', 10 in 'two'"):
-        compare({"one": fit(panel, y, False), "two": fit(panel, y, True)})
+        compare({"one": fit(panel, y, "visits"), "two": fit(panel, y, "people")})
 
 
 def test_a_scale_counts_rows_with_latents_and_without():
@@ -150,5 +151,8 @@ def test_a_likelihood_with_a_factor_is_not_simulated_without_it():
     null, alternative = fit(truncated, counts, fixed="log_rate"), fit(truncated, counts)
     with pytest.raises(IntractableError, match="'never_zero'"):
         likelihood_ratio_test(null, alternative, 3)
+    for args in (), (counts[:5],):
+        with pytest.raises(IntractableError, match="'never_zero'"):
+            alternative.sample(*args)
     with pytest.warns(FitWarning, match="posterior_predictive is left out"):
         alternative.to_arviz(10)

@@ -98,3 +98,18 @@ def test_later_sites_see_the_new_observations():
 
     drawn = simulate(record(Call(model, (torch.zeros(9), torch.zeros(9)))), {"mean": torch.tensor([5.0, 9.0])})
     torch.testing.assert_close(drawn["y"], drawn["x"], atol=0.01, rtol=0)
+
+
+def test_a_multinomial_is_drawn_only_with_the_totals_of_the_data():
+    def model(counts):
+        probs = pyro.param("probs", torch.ones(3) / 3, constraint=constraints.simplex)
+        pyro.factor("penalty", probs.log().sum())  # not part of the likelihood, so no obstacle
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.Multinomial(6, probs), obs=counts)
+
+    even, uneven = torch.tensor([[1.0, 2, 3], [4, 1, 1]]), torch.tensor([[1.0, 2, 3], [1, 1, 1]])
+    fit = pyro_em.fit(model, even, progress=False)
+    assert fit.sample(seed=0)["counts"].sum(1).tolist() == [6, 6]
+    for draw in lambda: fit.sample(uneven), pyro_em.fit(model, uneven, progress=False).sample:
+        with pytest.raises(pyro_em.IntractableError, match=r"'counts'.*other totals"):
+            draw()

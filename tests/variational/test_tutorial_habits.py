@@ -1,12 +1,14 @@
 """Data, guides and losses as users of Pyro's tutorials bring them."""
 
+from contextlib import nullcontext
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer import JitTrace_ELBO, Trace_ELBO
 from pyro.infer.autoguide import AutoDelta, AutoNormal
-from zoo import Autoencoder, bits, em, factor_scores, factors, vae
+from zoo import Autoencoder, bits, em, factor_scores, factors, two_clumps, vae
 
 import pyro_em
 
@@ -64,3 +66,26 @@ def test_a_reconstruction_is_a_mean_where_there_is_no_formula_for_one():
 
     x = torch.randn(30).double()
     torch.testing.assert_close(em(model, x).reconstruct()["x"], x.mean().expand(30), atol=0.25, rtol=0)
+
+
+@pytest.mark.parametrize("batch_size", [None, 2, 20])
+@pytest.mark.parametrize("family", [dist.Normal, dist.LogNormal])
+def test_a_plate_of_components_is_not_taken_for_the_rows(family, batch_size):
+    def fitted(plated):
+        def model(x):
+            prior = family(torch.tensor([0.0, 1.5]), 2.0)
+            with pyro.plate("components", 2) if plated else nullcontext():
+                means = pyro.sample("means", prior if plated else prior.to_event(1))
+            with pyro.plate("rows", len(x)):
+                z = pyro.sample("z", dist.Bernoulli(0.4), infer={"enumerate": "parallel"})
+                pyro.sample("x", dist.Normal(means[z.long()], 0.7), obs=x)
+
+        guide = AutoNormal(pyro.poutine.block(model, hide=["z"]))
+        return vae(model, x, guide=guide, batch_size=batch_size, max_steps=20, tol=0)
+
+    x = two_clumps(60) + 3
+    plated, plain = fitted(True), fitted(False)
+    torch.testing.assert_close(plated.params, plain.params)
+    assert plated.history.objective.tolist() == pytest.approx(plain.history.objective.tolist())
+    assert plated.bound().elbo == pytest.approx(plain.bound().elbo)
+    torch.testing.assert_close(plated.posterior(x[:7])["z"].probs, plain.posterior(x[:7])["z"].probs)
