@@ -10,12 +10,12 @@ class IntractableError(RuntimeError):
 class DataError(ValueError):
     """A site was given data that it cannot take."""
 
-    def __init__(self, site: str, problem: str) -> None:
-        super().__init__(site, problem)
+    def __init__(self, site: str, problem: str | None = None) -> None:
+        super().__init__(site, problem)  # Pyro's traces raise an error again from its whole text alone
         self.site = site
 
     def __str__(self) -> str:
-        return "site {!r}: {}".format(*self.args)
+        return self.site if self.args[1] is None else "site {!r}: {}".format(*self.args)
 
 
 class FitWarning(UserWarning):

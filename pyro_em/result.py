@@ -127,10 +127,20 @@ class Fit:
     def posterior(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Any]:
         """Each latent's marginal distribution, by site. A VAE answers from its encoder."""
         estimate = self._estimate
-        with estimate.on(args, model_kwargs) as program:  # with gradients on: variational EM fits a q to new rows
+        with estimate.on(args, model_kwargs) as program:
             if estimate.outcome.approximation is not None:
                 return estimate.outcome.approximation.posterior(program)
             return estimate.exact_posterior(program).marginals()
+
+    def filtered(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Any]:
+        """For each latent of a chain, its exact distribution given only the observations up to its own step."""
+        with self._estimate.on(args, model_kwargs) as program:
+            plan = self._estimate.plan_for(program)
+            if plan is None or not (found := plan.posterior(self._estimate.params).filtered()):
+                raise ValueError(
+                    "`filtered` needs a chain with an exact E-step; `pyro_em.explain` shows whether there is one"
+                )
+            return found
 
     def predict(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Tensor]:
         """Each latent's value in the jointly most probable assignment, by site."""

@@ -16,12 +16,14 @@ def sample_size(estimate: Estimate) -> float:
     """The rows that hold any data, with their weights. In a series it is the observations that count."""
     program = estimate.program
     sites = data_sites(program)
-    if sites and (program.rows == 1 or any(map(_in_series, program.sites))):
+    rolled = estimate.plan is not None and estimate.plan.view is not estimate.plan.program
+    if sites and (program.rows == 1 or rolled or any(map(_in_series, program.sites))):
         return _observations(estimate, sites)
     if estimate.plan is None:
         return float(row_weights(estimate).sum())
     total = 0.0
-    for part, unit in zip(estimate.plan.parts, program.units, strict=True):
+    for part in estimate.plan.parts:
+        unit = part.unit
         weights = torch.ones(unit.rows, dtype=torch.float64) if part.weights is None else part.weights
         total += float((weights if part.latents else weights * _row_scale(unit)).sum())
     return total
@@ -56,29 +58,19 @@ def _observations(estimate: Estimate, sites: list[Site]) -> float:
 
 def log_certainty(estimate: Estimate) -> float:
     """The log posterior probability of the jointly likeliest discrete states, with the rows' weights."""
-    if not estimate.program.summed:
-        return 0.0
     if (plan := estimate.plan) is None:
+        if not estimate.program.summed:
+            return 0.0
         raise IntractableError(
             "ICL needs the exact posterior of the discrete latents, and this model has none; use BIC"
         )
-    parts = {latent: part for part in plan.parts for latent in part.latents}
-    terms: list[float] = []
-
-    def follow(latent: Site, logits: Tensor) -> Tensor:
-        part, states = parts[latent], best[latent]
-        chosen = logits.log_softmax(-1).expand(*states.shape, -1).gather(-1, states[..., None])[..., 0]
-        if part.weights is not None:
-            chosen = chosen if part.plate is None else chosen.movedim(latent.plates.index(part.plate), -1)
-            chosen = torch.where(part.weights > 0, chosen * part.weights, 0)
-        terms.append(float(chosen.sum()))
-        return states
-
     with isolated(0), torch.no_grad():
-        posterior = plan.posterior(estimate.params)
-        best = posterior.walk(lambda _, logits: logits.argmax(-1), maximise=True)
-        posterior.walk(follow)
-    return math.fsum(terms)
+        rows = [beliefs.certainty() for beliefs in plan.posterior(estimate.params).parts]
+    weights = [part.weights for part in plan.parts if part.latents]
+    return math.fsum(
+        float(own.sum() if weight is None else own[weight > 0] @ weight[weight > 0])
+        for own, weight in zip(rows, weights, strict=True)
+    )
 
 
 def same_data(first: Estimate, second: Estimate) -> bool:

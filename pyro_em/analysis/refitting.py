@@ -12,7 +12,6 @@ from ..em.loop import Climb, Climbs, Rule
 from ..families.base import AT_FLOOR
 from ..planning import Plan
 from ..planning.newton import Newton
-from ..posteriors import engine_for
 from ..program import Program, record
 from .observations import data_sites, require_simulable
 from .simulation import simulate
@@ -42,10 +41,9 @@ def count_collapsed(plan: Plan, params: Mapping[str, Tensor]) -> int:
 def reweighted(plan: Plan, factors: Tensor) -> Plan:
     """The plan with each row's weight multiplied. Only the engines hold weights, so nothing is planned again."""
     parts = []
-    for part, own in zip(plan.parts, factors.split([unit.rows for unit in plan.program.units]), strict=True):
+    for part, own in zip(plan.parts, factors.split([part.unit.rows for part in plan.parts]), strict=True):
         weights = own if part.weights is None else own * part.weights
-        engine = engine_for(part.engine.terms, part.latents, part.plate, weights)
-        parts.append(replace(part, engine=engine, weights=weights))
+        parts.append(replace(part, engine=part.engine.reweighted(weights), weights=weights))
     numeric = copy.copy(plan.numeric)
     numeric.newton = Newton(numeric.newton.logarithmic)  # a curvature kept from other weights can stall the climb
     return replace(plan, parts=parts, numeric=numeric)

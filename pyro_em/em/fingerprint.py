@@ -12,8 +12,10 @@ from ..kernels.checksum import checksum
 from ..planning import Plan
 from ..program import Call, Node, Program
 from ..program.sites import holdings
+from .snapshot import snapshot
 
 _PLAIN = {int, float, bool, str, type(None), torch.Size}
+_MOST_SITES_TO_READ = 16
 
 
 class Planned:
@@ -21,13 +23,26 @@ class Planned:
 
     def __init__(self, plan: Plan, call: Call) -> None:
         self.plan = plan
+        before = self._snapshot(call)
         self._fingerprint = self._glance(call)
+        self._state = before if before == self._snapshot(call) else None
 
     def serves(self, call: Call) -> bool:
         """Whether the plan holds for this call too."""
         with suppress(Exception):  # a full reading will say what is wrong
-            return self._glance(call) == self._fingerprint
+            if self._state is not None and self._snapshot(call) == self._state:
+                return True
+            if self._glance(call) == self._fingerprint:
+                self._state = self._snapshot(call)
+                return True
         return False
+
+    def _snapshot(self, call: Call) -> list | None:
+        """A long loop takes far longer to read than to fit, so it is read again only if something has changed."""
+        program = self.plan.program
+        if len(program.sites) <= _MOST_SITES_TO_READ:
+            return None
+        return snapshot(call.converted(), [item.leaf for item in program.parameters.values() if item.leaf is not None])
 
     def _glance(self, call: Call) -> list:
         return fingerprint(Program(call.converted(), self.plan.program.reading))

@@ -11,7 +11,7 @@ from pyro import poutine
 from torch import Tensor
 
 from ..planning import Plan
-from ..posteriors.posterior import batch_shape, distribution, state_of
+from ..posteriors.listed import batch_shape, distribution, state_of, values_of
 from ..program import Program, Role, Site, broadcast_shape
 from ..program.scope import unhandled
 
@@ -20,6 +20,8 @@ Planner = Callable[[tuple, dict, Mapping[str, Tensor]], tuple[Plan, Mapping[str,
 
 class ExactGuide:
     """Draws each discrete latent given those drawn before, and each parameter with a prior at its value.
+
+    It returns the draws by name. The path inside a `DiscreteHMM` is among them, but is no site of its trace.
 
     `planner(args, kwargs, subsamples)` gives the plan, the parameters and the model's floating-point type.
     """
@@ -60,11 +62,11 @@ class ExactGuide:
                 (*states.shape[: max(states.dim() - rank, 0)], *(plate.size for plate in site.plates))
             )
 
-        posterior.walk(choose)
+        paths = values_of({site: own for site, own in posterior.walk(choose).items() if site not in program.position})
         if gaps := [_latent_name(site) for site in program.sites if site.split and site.label is None]:
             # Given the latents, the posterior of a missing observation is the model's own distribution.
             poutine.block(poutine.condition(self.model, data=values), expose=gaps)(*args, **kwargs)
-        return values
+        return values | paths
 
 
 def _batch(site: Site) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ from .loop import Climb, Climbs, Rule
 from .starts import from_responsibilities
 
 _MOST_ROUNDS = 12
+_MOST_FOR_A_CHAIN = 50  # its moves have to be learned again
 
 
 def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb | None:
@@ -30,7 +31,7 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
     }
     climbs = Climbs(plan, from_responsibilities(plan, reference, potentials, thorough=True), rule)
     (other,) = climbs.all
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MOST_ROUNDS if plan.view is plan.program else _MOST_FOR_A_CHAIN):
         if other.status or other.objective >= climb.objective - climb.rounding:
             break
         climbs.advance([other])
@@ -43,11 +44,11 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
 
 def _sharing_labels(plan: Plan) -> list[list[Site]]:
     """The latents of a loop are one latent at different times, and share one order."""
-    program = plan.program
+    program = plan.view
     links: dict[Site, set] = {latent: set() for part in plan.parts for latent in part.latents}
     for site in program.sites:
         for latent in program.scope(site):
-            if latent.loops or latent.in_markov or not latent.plates:
+            if latent in links and (latent.loops or latent.in_markov or not latent.plates):
                 links[latent] |= {(name, latent.num_states) for name in program.inputs(site) & program.free.keys()}
     return connected({latent: list(names) for latent, names in links.items()})
 

@@ -1,6 +1,7 @@
 """Starts from the data: responsibilities from k-means++ or at random, and one M-step on each."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from ..program.values import centre_of
 _SAMPLE = 2048  # rows on which centres are chosen
 _MOST_FEATURES = 2048
 _MOST_ROUNDS = 20
+_LONGEST_SPELL = 64
 _FEW_STATES = 5  # with more, a careless start rarely finds every cluster
 
 
@@ -34,7 +36,7 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
         for latent in part.latents:
             shape = (int(latent.num_states), *(plate.size for plate in latent.plates))
             potentials[latent] = potential = torch.zeros(count, *shape, dtype=torch.float64)
-            features = _features(plan.program, latent, part)
+            features = _features(plan.view, latent, part)
             clustered = 0 if features is None else math.ceil(count * (0.5 if shape[0] <= _FEW_STATES else 0.75))
             if features is not None:
                 weights = part.weights if latent.plates == (part.plate,) else None
@@ -44,7 +46,17 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
                     1, nearest[:, None], math.log(200 * shape[0])
                 )
             potential[clustered:].normal_(0, 3)
+            if part.unit.timeline:
+                _make_spells(potential[clustered:])
     return from_responsibilities(plan, initial, potentials, thorough=False)
+
+
+def _make_spells(potentials: Tensor) -> None:
+    """Let random states last. Chosen anew at each step, they would all see much the same data."""
+    steps = torch.arange(potentials.shape[2])
+    for own in potentials:
+        spell = int(min(len(steps) / 4, _LONGEST_SPELL) ** torch.rand(()).item()) or 1
+        own[:] = own[:, steps // spell]
 
 
 def from_responsibilities(plan: Plan, initial: Tensor, potentials: dict[Site, Tensor], thorough: bool) -> Tensor:
@@ -64,29 +76,38 @@ def _features(program: Program, latent: Site, part: Part) -> Tensor | None:
     places = math.prod(plate.size for plate in latent.plates)
     if places < 2:
         return None
-    observed = [site for site in program.sites if site.role is Role.OBSERVED and set(latent.plates) <= set(site.plates)]
+    observed = [site for site in part.unit.sites if site.role is Role.OBSERVED]
     observed = [site for site in observed if isinstance(program.value(site.value), Tensor) and site.value.numel()]
-    columns = [
-        _columns(site, latent, places)
-        for site in [site for site in observed if latent in program.scope(site)] or observed
-    ]
+    if timeline := part.unit.timeline:
+        columns = []
+        for strand in timeline.strands:
+            if strand.site in observed and 4 * len(strand.steps) > timeline.steps:
+                own = _columns(strand.site, timeline.axes(strand)).unflatten(0, (len(strand.steps), -1))
+                columns.append(
+                    own.new_zeros(timeline.steps, *own.shape[1:]).index_copy_(0, strand.steps, own).flatten(0, 1)
+                )
+    else:
+        observed = [site for site in observed if set(latent.plates) <= set(site.plates)]
+        observed = [site for site in observed if latent in program.scope(site)] or observed
+        columns = [_columns(site, [site.axis(plate) for plate in latent.plates]) for site in observed]
     return torch.cat(columns, 1)[:, :_MOST_FEATURES] if columns else None
 
 
-def _columns(site: Site, latent: Site, places: int) -> Tensor:
+def _columns(site: Site, axes: Sequence[int]) -> Tensor:
     event_dim = len(site.distribution.event_shape)
     value, coded = site.value, isinstance(site.distribution, torch.distributions.Categorical)
     if coded and value.numel() * (int(value.max()) + 1) <= 2**25:
         value, event_dim = torch.nn.functional.one_hot(value.long()), 1
     shape = (*site.shape, *value.shape[value.dim() - event_dim :])
-    axes = [site.axis(plate) for plate in latent.plates]
+    places = math.prod(shape[axis] for axis in axes)
 
     def flat(tensor: Tensor) -> Tensor:
-        return tensor.expand(shape).movedim(axes, list(range(len(axes)))).reshape(places, -1)
+        return tensor.expand(shape).movedim(tuple(axes), tuple(range(len(axes)))).reshape(places, -1)
 
     values = flat(value).double()
-    if site.seen is not None:
-        values = values.masked_fill(~flat(site.seen[(..., *[None] * event_dim)]), math.nan)
+    for mask in (site.seen, site.mask):
+        if mask is not None:
+            values = values.masked_fill(~flat(mask[(..., *[None] * event_dim)]), math.nan)
     values = (values - values.nanmean(0)).nan_to_num(0.0)
     deviation = values.square().mean(0).sqrt()
     return values if coded else values / torch.where(deviation > 0, deviation, 1)

@@ -9,7 +9,7 @@ from .simd import LANES
 from .threads import in_parts
 
 _CACHE_BYTES = 128 * 1024  # of a block's columns and scores
-_WORK_FOR_A_THREAD = 2_000_000  # multiply-adds; waking a thread costs about as much
+WORK_FOR_A_THREAD = 2_000_000  # multiply-adds; waking a thread costs about as much
 _NONE = np.empty((0, 0))
 
 
@@ -44,7 +44,7 @@ class Design:
         self.rows, self.padded, self.features = rows, tiles * TILE, len(pairs)
         self.columns = aligned(tiles, columns, TILE)
         self.codes = np.zeros((tiles, codes, TILE), np.uint32)
-        self.pairs = np.zeros((_round_up(len(pairs), 4), 2), np.uint32)
+        self.pairs = np.zeros((round_up(len(pairs), 4), 2), np.uint32)
         self.pairs[: len(pairs)] = pairs
         self.weights = np.empty(0) if weights is None else np.pad(weights, (0, self.padded - rows))
         self.fill(self.columns, 0, np.broadcast_to(1.0, (rows, 1)))
@@ -73,9 +73,9 @@ class Design:
         """
         starts, states, _ = natural.shape
         lines, rows = starts * states, self.rows if rows is None else rows
-        tiles, width = -(-rows // TILE), _round_up(lines, LANES)
+        tiles, width = -(-rows // TILE), round_up(lines, LANES)
         padded = tiles * TILE
-        dense = np.zeros((_round_up(lines, 2), len(self.pairs)))
+        dense = np.zeros((round_up(lines, 2), len(self.pairs)))
         np.maximum(natural.reshape(lines, -1), IMPOSSIBLE, out=dense[:lines, : self.features])
         sparse = np.empty((0, width)) if table is None else aligned(table.shape[2], width)
         if table is not None:
@@ -112,22 +112,22 @@ class Design:
             return totals
 
         cost = rows * lines * (2 * self.features + 4 * self.codes.shape[1] + 30)
-        parts = in_parts(work, tiles, max(min(threads, cost // _WORK_FOR_A_THREAD, tiles), 1))
+        parts = in_parts(work, tiles, max(min(threads, cost // WORK_FOR_A_THREAD, tiles), 1))
         sums, counts, likelihood = (sum(part[1:], part[0]) for part in zip(*parts, strict=True))
         return Pass(
-            _with_infinity(likelihood[0].sum(-1)),
+            with_infinity(likelihood[0].sum(-1)),
             sums[:lines, : self.features].reshape(starts, states, -1),
             counts.T[:lines].reshape(starts, states, -1),
-            _with_infinity(scores).reshape(starts, states, -1)[..., :rows] if len(scores) else scores,
+            with_infinity(scores).reshape(starts, states, -1)[..., :rows] if len(scores) else scores,
             shares.reshape(starts, states, -1)[..., :rows] if len(shares) else shares,
-            _with_infinity(pointwise)[:, :rows] if len(pointwise) else pointwise,
+            with_infinity(pointwise)[:, :rows] if len(pointwise) else pointwise,
         )
 
 
-def _round_up(number: int, step: int) -> int:
+def round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _with_infinity(values: np.ndarray) -> np.ndarray:
+def with_infinity(values: np.ndarray) -> np.ndarray:
     values[values < -1e150] = -np.inf
     return values

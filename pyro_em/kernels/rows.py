@@ -19,11 +19,11 @@ IMPOSSIBLE = -1e200  # stands for log 0, since 0 × −inf is NaN
 
 # Kernels allocate nothing, so they do without reference counts, which would cost an atomic operation for each view.
 kernel = njit(nogil=True, cache=True, error_model="numpy", _nrt=False)
-_inner = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False, forceinline=True)
+inner_kernel = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, _nrt=False, forceinline=True)
 
 
-@_inner
-def _score(tile: Any, pairs: Any, natural: Any, scores: Any) -> None:
+@inner_kernel
+def score(tile: Any, pairs: Any, natural: Any, scores: Any) -> None:
     """scores = natural @ features, four states at a time and then two."""
     state = 0
     while state + 4 <= len(natural):
@@ -46,8 +46,8 @@ def _score(tile: Any, pairs: Any, natural: Any, scores: Any) -> None:
         store(scores, (state + 1) * TILE, b)
 
 
-@_inner
-def _score_codes(codes: Any, table: Any, scores: Any) -> None:
+@inner_kernel
+def score_codes(codes: Any, table: Any, scores: Any) -> None:
     """Add each row's lines of the table. States lie across the lanes there, so the result is turned over."""
     width = table.shape[1]
     by_row, by_state = width * TILE, (width + LANES) * TILE  # spare room after the scores
@@ -70,7 +70,7 @@ def _score_codes(codes: Any, table: Any, scores: Any) -> None:
             store(scores, place, load(scores, place, TILE) + load(scores, by_state + lane * TILE, TILE))
 
 
-@_inner
+@inner_kernel
 def _normalise(scores: Any, first: int, states: int, weight: Any) -> Any:
     """Turn one start's scores into responsibilities times the rows' weights. The likelihood is e^top × mass."""
     top = load(scores, first * TILE, TILE)
@@ -94,8 +94,8 @@ def _normalise(scores: Any, first: int, states: int, weight: Any) -> Any:
     return top + mass * 0.0, mass
 
 
-@_inner
-def _sum_features(tiles: Any, pairs: Any, shares: Any, sums: Any) -> None:
+@inner_kernel
+def sum_features(tiles: Any, pairs: Any, shares: Any, sums: Any) -> None:
     """sums += shares @ featuresᵀ, in pieces of four states by four features, and then two states by four."""
     columns, stride = tiles.shape[1] * TILE, shares.shape[1] * TILE
     for f in range(0, len(pairs), 4):
@@ -125,7 +125,7 @@ def _sum_features(tiles: Any, pairs: Any, shares: Any, sums: Any) -> None:
                 _add_totals(sums, state + 3, f, d0, d1, d2, d3)
 
 
-@_inner
+@inner_kernel
 def _add_totals(sums: Any, state: int, f: int, a: Any, b: Any, c: Any, d: Any) -> None:
     sums[state, f] += total(a)
     sums[state, f + 1] += total(b)
@@ -133,8 +133,8 @@ def _add_totals(sums: Any, state: int, f: int, a: Any, b: Any, c: Any, d: Any) -
     sums[state, f + 3] += total(d)
 
 
-@_inner
-def _sum_codes(codes: Any, shares: Any, counts: Any) -> None:
+@inner_kernel
+def sum_codes(codes: Any, shares: Any, counts: Any) -> None:
     width = counts.shape[1]
     by_row = width * TILE
     for state in range(0, width, LANES):
@@ -179,11 +179,11 @@ def e_step(
             store(likelihood, tops + place, full(0.0, TILE))
             store(likelihood, masses + place, full(1.0, TILE))
         for tile in range(block, end):
-            _score(columns[tile], pairs[:features], natural, scratch[tile - block])
+            score(columns[tile], pairs[:features], natural, scratch[tile - block])
         for tile in range(block, end):
             scores, row = scratch[tile - block], tile * TILE
             if codes.shape[1]:
-                _score_codes(codes[tile], table, scores)
+                score_codes(codes[tile], table, scores)
             for state in range(len(offsets)):
                 offset = minimum(load(offsets, state * padded + row, TILE) * -1.0, -IMPOSSIBLE)
                 store(scores, state * TILE, load(scores, state * TILE, TILE) - offset)
@@ -207,9 +207,9 @@ def e_step(
             for state in range(len(shares_out)):
                 store(shares_out, state * padded + row, load(scores, state * TILE, TILE))
             if summing and codes.shape[1]:
-                _sum_codes(codes[tile], scores, counts)
+                sum_codes(codes[tile], scores, counts)
         if summing:
-            _sum_features(columns[block:end], pairs, scratch, sums)
+            sum_features(columns[block:end], pairs, scratch, sums)
         for place in range(0, tops, TILE):  # summing by blocks loses fewer digits than one long sum
             part = load(likelihood, tops + place, TILE) + log(load(likelihood, masses + place, TILE))
             store(likelihood, place, load(likelihood, place, TILE) + part)

@@ -1,6 +1,6 @@
 """From a program to a plan: the fastest one that the model's own `log_prob` confirms."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..posteriors import Term, engine_for
-from ..program import Program, Site, Unit, connected
+from ..program import Program, Site, Unit, connected, rolled
+from .chains import chain_of
 from .check import disagreement
 from .closed import ClosedBlock, block_key, require_one_role
 from .drafts import Draft, draft_of, evidence, trace_entries
@@ -26,6 +27,12 @@ from .tractable import require_tractable
 def make_plan(program: Program, weights: Tensor | None = None, general: bool = False) -> Plan:
     """Compile a program. `weights` has one entry for each row; `general` declines every family's statistics."""
     require_tractable(program)
+    if not general and (view := rolled(program)) is not program:
+        for build in (_from_families, _from_densities):
+            with torch.no_grad(), suppress(RuntimeError, IntractableError):  # the loop is then taken as it is written
+                plan = replace(build(view, rows_of(view, weights), "a faster plan failed its check"), program=program)
+                if disagreement(plan) is None and not program.tape.escaped:
+                    return plan
     rows = rows_of(program, weights)
     reason, site = "the general path was asked for", None
     with torch.no_grad():
@@ -56,7 +63,7 @@ def _from_reruns(program: Program, rows: dict[Unit, Rows], reason: str) -> Plan:
     numeric = NumericBlock(program.free, [source], source.log_prior if program.priors else None)
     _require_gradients(program, source)
     terms = dict(zip(source.sites, source.terms, strict=True))
-    return Plan(program, _parts(program, rows, terms), [], numeric, None, dict.fromkeys(program.free, reason))
+    return Plan(program, program, _parts(program, rows, terms), [], numeric, None, dict.fromkeys(program.free, reason))
 
 
 def _require_gradients(program: Program, source: Reruns) -> None:
@@ -81,7 +88,7 @@ def _from_densities(program: Program, rows: dict[Unit, Rows], reason: str) -> Pl
     }
     numeric = NumericBlock(program.free, list(sources.values()), _priors(program, program.priors))
     terms = {site: source.terms[0] for site, source in sources.items()}
-    return Plan(program, _parts(program, rows, terms), [], numeric, None, dict.fromkeys(program.free, reason))
+    return Plan(program, program, _parts(program, rows, terms), [], numeric, None, dict.fromkeys(program.free, reason))
 
 
 def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
@@ -140,7 +147,7 @@ def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
         site: source.terms[0] for site, source in sources.items()
     }
     closed_priors = _priors(program, [site for site in program.priors if site not in reasons])
-    return Plan(program, _parts(program, rows, terms), blocks, numeric, closed_priors, why)
+    return Plan(program, program, _parts(program, rows, terms), blocks, numeric, closed_priors, why)
 
 
 def _tabled(program: Program, draft: Draft, pool: Pool) -> Draft:
@@ -190,19 +197,14 @@ def _priors(program: Program, sites: list[Site]) -> Priors | None:
 
 
 def _parts(program: Program, rows: dict[Unit, Rows], terms: dict[Site, Term]) -> list[Part]:
-    def terms_of(unit: Unit) -> Iterator[Term]:
-        for site in unit.sites:
-            yield terms[site]
-            if site.label is not None:
-                yield evidence(site)
-
-    return [
-        Part(
-            engine_for(list(terms_of(unit)), own.latents, unit.plate, own.weights),
-            own.latents,
-            unit.plate,
-            own.scale,
-            own.weights,
-        )
-        for unit, own in rows.items()
-    ]
+    parts = []
+    for unit, own in rows.items():
+        by_site = [[terms[site], *([] if site.label is None else [evidence(program, site)])] for site in unit.sites]
+        if unit.timeline is None:
+            latents = own.latents
+            engine = engine_for([term for some in by_site for term in some], latents, unit.plate, own.weights)
+        else:
+            latents = [variable.site for variable in unit.timeline.variables]
+            engine = chain_of(program, unit, by_site, own.weights)
+        parts.append(Part(engine, latents, unit, own.scale, own.weights))
+    return parts

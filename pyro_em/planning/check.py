@@ -4,16 +4,20 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..families.forms import is_impossible, support_only
-from ..posteriors import Factor, Posterior
-from ..posteriors.posterior import in_site_shape, look_up, sample_states
+from ..families.forms import support_only
+from ..posteriors import Factor
+from ..posteriors.elimination import Tables
+from ..posteriors.listed import look_up, sample_states, values_of
 from ..posteriors.schedule import Layout
-from ..program import Plate, Site
+from ..program import Call, Plate, Site
+from ..program.hidden import duration, hides_chain
 from ..program.sites import REACHES
+from .chain_check import Path, agree
 from .plan import Part, Plan
 from .priors import log_prior_of
 
@@ -28,57 +32,58 @@ def disagreement(plan: Plan) -> str | None:
         params = {name: item.nudged(item.value, generator, reach) for name, item in plan.program.free.items()}
         if not plan.numeric.sources or (plan.pointwise(params).abs() < 1e30).all():
             break
-    if plan.program.row_plate is not None and plan.program.rows > 2 * _ROWS:
+    program = plan.program
+    rows = _ROWS if program.row_plate is not None and program.rows > 2 * _ROWS else None
+    call = program.call if rows is None else program.take(slice(rows))
+    opened = [site for site in program.sites if hides_chain(site)] if plan.view is not program else []
+    if len(opened) == 1 and duration(opened[0]) > 2 * _ROWS:
+        call = program.take(slice(_ROWS), duration(opened[0]), call)
+    if call is not program.call:
         with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
-            if _compare(plan, params, _ROWS) is None:
+            if _compare(plan, params, rows, call) is None:
                 return None
-    return _compare(plan, params, None)
+    return _compare(plan, params, None, program.call)
 
 
-def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None) -> str | None:
+def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: Call) -> str | None:
     forms = plan.forms(plan.encode(params))
-    factors = [
-        [_first_rows(factor, part.plate, rows) for factor in part.engine.factors(forms, rows)] for part in plan.parts
-    ]
+    paths = [Path(part, rows) for part in plan.parts if part.unit.timeline]
+    parts: list[Any] = [part for part in plan.parts if not part.unit.timeline]
+    factors = [[_first_rows(factor, part.plate, rows) for factor in part.engine.factors(forms, rows)] for part in parts]
     # A latent with few places needs several assignments before it has been in each of its states.
-    scarce = [len(site.states) for site in plan.program.summed if math.prod(site.shape) < 4 * len(site.states)]
+    scarce = [len(s.states) for part in parts for s in part.latents if math.prod(s.shape) < 4 * len(s.states)]
     for turn in range(min(max(scarce, default=1), _MOST_TURNS)):
         states: dict[Site, Tensor] = {}
-        for part, some in zip(plan.parts, factors, strict=True):
+        for part, some in zip(parts, factors, strict=True):
             states |= _assignment(part, some, turn, rows)
-        if (name := _compare_at(plan, params, factors, states, rows)) is not None:
+        latents = values_of(states) | {name: value for path in paths for name, value in path.latents.items()}
+        run = plan.program.run(params, latents, call)
+        theirs, ours = ([site.name for site in sites] for sites in (run.sites, plan.program.sites))
+        if theirs != ours:
+            return min({*theirs} ^ {*ours}, default=ours[0])
+        twins = dict(zip(plan.program.sites, run.sites, strict=True))
+        with run.mode:
+            names = [path.disagreement(forms, twins) for path in paths]
+            names += [_in_rows(part, some, states, twins, rows) for part, some in zip(parts, factors, strict=True)]
+            priors = [log_prior_of(twins[site]).expand(site.shape).sum() for site in plan.program.priors]
+        if priors and not agree(torch.tensor(plan.log_prior(params)), priors):
+            names.append(plan.program.priors[0].name)
+        if name := next(filter(None, names), None):
             return name
     return None
 
 
-def _compare_at(
-    plan: Plan, params: Mapping[str, Tensor], factors: list[list[Factor]], states: dict[Site, Tensor], rows: int | None
+def _in_rows(
+    part: Part, factors: list[Factor], states: dict[Site, Tensor], twins: Mapping[Site, Site], rows: int | None
 ) -> str | None:
-    program = plan.program
-    latents = {site.name: site.states[in_site_shape(site, chosen)] for site, chosen in states.items()}
-    run = program.run(params, latents, None if rows is None else program.take(slice(rows)))
-    if [site.name for site in run.sites] != [site.name for site in program.sites]:
-        return min(
-            {site.name for site in run.sites} ^ {site.name for site in program.sites}, default=program.sites[0].name
-        )
-    twins = dict(zip(program.sites, run.sites, strict=True))
-    with run.mode:
-        densities = {
-            site: twins[site].weighted_log_prob().expand(twins[site].shape)
-            for unit in program.units
-            for site in unit.sites
-        }
-        priors = [log_prior_of(twins[site]).expand(site.shape).sum() for site in program.priors]
-
-    for unit, part, some in zip(program.units, plan.parts, factors, strict=True):
-        theirs = [
-            _by_row(densities[site], None if unit.plate is None else site.axis(unit.plate)) for site in unit.sites
-        ]
-        ours = sum(_at(factor, unit.plate, states) for factor in some)
+    plate, sites = part.plate, part.unit.sites
+    axes = [None if plate is None else site.axis(plate) for site in sites]
+    densities = [twins[site].weighted_log_prob().expand(twins[site].shape) for site in sites]
+    with torch._C.DisableTorchFunction():
+        theirs = list(map(_by_row, densities, axes))
+        ours = torch.as_tensor(sum(_at(factor, plate, states) for factor in factors))
         scale = part.scale[:rows] if isinstance(part.scale, Tensor) else part.scale
-        if not _agree(torch.as_tensor(ours) * scale, theirs):
-            return unit.sites[-1].name
-    return program.priors[0].name if priors and not _agree(torch.tensor(plan.log_prior(params)), priors) else None
+        return None if agree(ours * scale, theirs) else sites[-1].name
 
 
 def _first_rows(factor: Factor, plate: Plate | None, rows: int | None) -> Factor:
@@ -98,7 +103,7 @@ def _assignment(part: Part, factors: list[Factor], turn: int, rows: int | None) 
     if any(factor.log_density.any() for factor in flat):
         plate = part.plate if rows is None or part.plate is None else replace(part.plate, size=rows)
         generator = torch.Generator().manual_seed(turn)
-        return Posterior([(flat, part.latents, plate)]).walk(lambda _, logits: sample_states(logits, generator))
+        return Tables(flat, part.latents, plate).walk(lambda _, logits: sample_states(logits, generator))
     generator, states = torch.Generator().manual_seed(0), {}
     for site in part.latents:
         shape = [rows if rows and own == part.plate else own.size for own in site.plates]
@@ -117,9 +122,3 @@ def _at(factor: Factor, plate: Plate | None, states: dict[Site, Tensor]) -> Tens
 
 def _by_row(entries: Tensor, axis: int | None) -> Tensor:
     return entries.sum() if axis is None else entries.movedim(axis, 0).reshape(entries.shape[axis], -1).sum(1)
-
-
-def _agree(ours: Tensor, theirs: list[Tensor]) -> bool:
-    total, size = sum(theirs), sum(part.abs() for part in theirs)
-    close = (ours - total).abs() <= 1e-8 * size + 1e-6 * len(theirs)
-    return bool((close | is_impossible(ours) | (ours.isnan() & torch.as_tensor(total).isnan())).all())

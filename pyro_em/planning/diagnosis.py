@@ -6,8 +6,9 @@ from torch import Tensor
 from ..errors import DataError
 from ..families.base import AT_FLOOR
 from ..families.forms import is_impossible
-from ..posteriors import Term
+from ..posteriors import Chain, Term
 from ..posteriors.schedule import Layout
+from ..program.timeline import LAG
 from .numeric import NEAR_FLOOR
 from .plan import Plan
 
@@ -44,7 +45,7 @@ def _components(term: Term, flags: Tensor) -> str:
     words = f"site {term.name!r}"
     for axis, latent in enumerate(term.scope):
         states = flags.movedim(axis, 0).reshape(flags.shape[axis], -1).any(1).expand(int(latent.num_states))
-        words += f", components {states.nonzero()[:, 0].tolist()} of {latent.name!r}"
+        words += f", components {states.nonzero()[:, 0].tolist()} of {latent.name.split(LAG)[0]!r}"
     by_place = flags.reshape(-1, *flags.shape[len(term.scope) :]).any(0)
     if by_place.dim() and 1 < by_place.shape[-1] == by_place.numel() and not by_place.all():
         words += f", columns {by_place.flatten().nonzero()[:20, 0].tolist()}"
@@ -56,15 +57,23 @@ def describe_empty(plan: Plan, theta: Tensor) -> list[str]:
     statistics = plan.expect(theta).statistics
     found = []
     for part in plan.parts:
+        if isinstance(part.engine, Chain):
+            for site, total in part.engine.occupancy(plan.forms(theta)).items():
+                found += _empty(site.name, total)
+            continue
         own = {latent.name: latent for latent in part.latents if latent.plates and not latent.in_markov}
         for term in part.engine.terms:
             latent = own.pop(term.name, None)
             if latent is None or term.cells is None or term.codes is None or term.cells.width != latent.num_states:
                 continue
             total = statistics[term.cells][0].reshape(-1, term.cells.width)[term.places.unique()].sum(0)
-            if empty := (total < 1e-8 * total.sum().clamp(max=1)).nonzero()[:, 0].tolist():
-                found.append(f"components {empty} of {term.name!r}")
+            found += _empty(term.name, total)
     return found
+
+
+def _empty(name: str, total: Tensor) -> list[str]:
+    empty = (total < 1e-8 * total.sum().clamp(max=1)).nonzero()[:, 0].tolist()
+    return [f"components {empty} of {name!r}"] if empty else []
 
 
 def raise_for_start(plan: Plan, theta: Tensor) -> None:

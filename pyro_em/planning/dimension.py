@@ -56,8 +56,8 @@ def _rank(
         # A density with fewer values than parameters, such as that of one long series, is known by its arguments.
         for source in plan.numeric.sources:
             if isinstance(source, Density) and source.terms[0].places.numel() < packing.size:
-                arguments = list(plan.program.arguments(source.site).values())
-                found = plan.program.over_states(source.site, arguments, params | packing.unpack(free))
+                arguments = list(plan.view.arguments(source.site).values())
+                found = plan.view.over_states(source.site, arguments, params | packing.unpack(free))
                 outputs += [value.flatten().double() for value in found]
         if not outputs:
             return 0

@@ -132,10 +132,11 @@ def _slot(program: Program, site: Site, family: Family, name: str, argument: Arg
     return Slot(_picked(program, site, tensor, event_dim), event_shape, argument.chain, argument.matrix)
 
 
-def evidence(site: Site) -> Term:
+def evidence(program: Program, site: Site) -> Term:
     """The term that rules out every state of a partly known latent but the known one."""
     assert site.label is not None and site.present is not None
-    term = bare_term(site, (site,))
+    (latent,) = (own for own in program.scope(site) if own.name in inputs_of(program.value(site.value)))
+    term = bare_term(site, (latent,))
     matches = site.spread(site.states) == site.label[None]
     wrong = (
         ~matches

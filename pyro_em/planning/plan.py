@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..families import Form, Statistics, Tables
 from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
-from ..posteriors.rows import Rows
-from ..program import Plate, Program, Site
+from ..program import Plate, Program, Site, Unit
 from .closed import ClosedBlock
 from .numeric import NEAR_FLOOR, NumericBlock
 from .sources import Params
@@ -24,9 +23,13 @@ class Part:
 
     engine: Engine
     latents: Sequence[Site]
-    plate: Plate | None
+    unit: Unit
     scale: Tensor | float  # of each row's log-likelihood, as the model asks
     weights: Tensor | None  # the scale times the user's weights
+
+    @property
+    def plate(self) -> Plate | None:
+        return self.unit.plate
 
 
 class Expectation(NamedTuple):
@@ -44,6 +47,7 @@ class Plan:
     """θ is the tables of the closed blocks, then the unconstrained parameters of the numeric one."""
 
     program: Program
+    view: Program  # with its chains rolled up: the parts' units are its own
     parts: Sequence[Part]
     blocks: Sequence[ClosedBlock]
     numeric: NumericBlock
@@ -62,7 +66,7 @@ class Plan:
     @cached_property
     def all_in_kernel(self) -> bool:
         """Whether torch has nothing of the data's size to do in a step."""
-        return all(isinstance(part.engine, Rows) and part.engine.all_in_kernel for part in self.parts)
+        return all(part.engine.all_in_kernel for part in self.parts)
 
     def split(self, theta: Tensor) -> tuple[list[dict[str, Tensor]], Tensor]:
         """The tables of each closed block, and the numeric block's vector."""
@@ -226,6 +230,14 @@ class Plan:
             ]
             return torch.cat([theta[:, :0], *scaled], 1)
 
+    def one_step_ahead(self, params: Mapping[str, Tensor]) -> Tensor | None:
+        """If the model is one series: the log-likelihood of each step given those before, of shape (starts, steps)."""
+        if self.program.rows > 1 or (part := self.parts[0]).unit.timeline is None:
+            return None
+        with torch.no_grad():
+            terms = part.engine.posterior(self.forms(self.encode(params))).one_step_ahead()  # type: ignore[attr-defined]
+            return terms.reshape(*terms.shape[:2], -1).sum(2) * part.scale
+
     def log_prior(self, params: Mapping[str, Tensor]) -> float:
         """The objective less the log-likelihood."""
         with torch.no_grad():
@@ -239,6 +251,4 @@ class Plan:
     def posterior_at(self, theta: Tensor) -> Posterior:
         """The same, at a θ of one start."""
         forms = self.forms(theta)
-        return Posterior(
-            [(part.engine.factors(forms), part.latents, part.plate) for part in self.parts if part.latents]
-        )
+        return Posterior([part.engine.posterior(forms) for part in self.parts if part.latents])

@@ -1,8 +1,7 @@
 """Words for a plan: which E-step and M-step each site and parameter gets, and why any of them is slow."""
 
-from ..posteriors import Term
-from ..posteriors.rows import Rows
 from ..program import Program, Role, Site
+from ..program.recording import LONG_LOOP, LOOP_ADVICE
 from .newton import MOST_FOR_NEWTON
 from .plan import Plan
 from .sources import Arguments, Reruns
@@ -18,19 +17,17 @@ class Explanation(str):
 
 def describe(program: Program, plan: Plan | None, refusal: str = "") -> Explanation:
     """The report of `explain`."""
-    engines = {term.name: part.engine for part in plan.parts for term in part.engine.terms} if plan else {}
     lines = [f"Rows: {program.rows}"]
     if plan is None:
         lines.append(f"No exact E-step: {refusal}")
     else:
-        lines.append("E-step: " + "; ".join(dict.fromkeys(engine.description for engine in engines.values())))
+        lines.append("E-step: " + "; ".join(dict.fromkeys(part.engine.description for part in plan.parts)))
         if any(isinstance(source, Reruns) for source in plan.numeric.sources):
             reason = next(iter(plan.reasons.values()), "it branches")
             lines.append(f"Slow: the model itself is run for every state, because {reason}")
-    sites = [
-        [site.name, type(site.distribution).__name__, _role(program, site), _e_step(site, engines)]
-        for site in program.sites
-    ]
+    if sum(site.in_markov for site in program.sites) > LONG_LOOP // 10:
+        lines.append(f"Slow: {LOOP_ADVICE}")
+    sites = _site_lines(program, plan)
     parameters = [
         [name, str(tuple(item.value.shape)), _m_step(program, plan, name)] for name, item in program.parameters.items()
     ]
@@ -53,21 +50,19 @@ def _role(program: Program, site: Site) -> str:
     return site.role.value + (f": it {program.reasons[site.name]}" if site.name in program.reasons else "")
 
 
-def _e_step(site: Site, engines: dict) -> str:
-    engine = engines.get(site.name)
-    if engine is None:
-        return ""
-    own = [term for term in engine.terms if term.name == site.name]
-    term = own[0] if site.role is Role.SUMMED else own[-1]
-    if isinstance(engine, Rows) and (term not in engine.side or not _differs_by_row(term)):
-        return "fused kernel"
-    return "torch, row by row" if _differs_by_row(term) else "torch, from a table"
-
-
-def _differs_by_row(term: Term) -> bool:
-    shape = term.places.shape if term.cell is not None else term.cells.shape if term.cells else ()
-    rows = max(term.plates, key=lambda plate: plate.size, default=None)
-    return bool(shape) and rows is not None and shape[len(term.scope) + term.axes[term.plates.index(rows)]] > 1
+def _site_lines(program: Program, plan: Plan | None) -> list[list[str]]:
+    """A line for each site, or for each statement of a chain."""
+    lines = {site: [site.name, ""] for site in (program.sites if plan is None else program.priors)}
+    for part in plan.parts if plan else ():
+        strands = {strand.site: strand for strand in part.unit.timeline.strands} if part.unit.timeline else {}
+        terms = iter(part.engine.terms)
+        for site in part.unit.sites:
+            names = [member.name for member in strands[site].members] if site in strands else [site.name]
+            lines[site] = [" to ".join(dict.fromkeys([names[0], names[-1]])), part.engine.describe(next(terms))]
+            if site.label is not None:
+                next(terms)
+    order = sorted(lines, key=lambda site: program.position.get(site, len(program.sites)))
+    return [[lines[site][0], type(site.distribution).__name__, _role(program, site), lines[site][1]] for site in order]
 
 
 def _m_step(program: Program, plan: Plan | None, name: str) -> str:
@@ -83,7 +78,7 @@ def _m_step(program: Program, plan: Plan | None, name: str) -> str:
             if not isinstance(source, Arguments) or name in source.replay.inputs
         ]
         sources = [source for source in sources if isinstance(source, Reruns) or name in source.replay.inputs]  # type: ignore[attr-defined]
-        cheap = all(isinstance(source, Arguments) and not _differs_by_row(source.terms[0]) for source in sources)
+        cheap = all(isinstance(source, Arguments) and not source.terms[0].differs_by_row for source in sources)
         return f"{method} on {'the statistics' if cheap else 'the weighted rows (slow)'}: {plan.reasons[name]}"
     roles = [
         f"{block.family.name} {argument}"

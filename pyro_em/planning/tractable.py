@@ -5,6 +5,8 @@ import math
 from ..errors import DataError, IntractableError
 from ..posteriors.schedule import require_room
 from ..program import MOST_STATES, Node, Program, Role, Site, ancestors, operations
+from ..program.hidden import hides_chain
+from ..program.statements import peel
 from ..program.validation import first_row
 
 
@@ -78,9 +80,14 @@ def _require_nested(program: Program, site: Site) -> None:
 def require_whole_values(program: Program, site: Site) -> None:
     """Raise if a row lacks only some coordinates of a vector distribution."""
     event_dim = len(site.distribution.event_shape)
-    if site.present is None or site.seen is None or not event_dim:
+    if hides_chain(site):
+        event_dim = len(peel(site.distribution.observation_dist, None, 0)[0].event_shape)
+    if site.present is None or not event_dim:
         return
-    if (partial := site.seen & ~site.present.flatten(-event_dim).all(-1)).any():
+    entries = site.present.flatten(-event_dim)
+    partial = entries.any(-1) & ~entries.all(-1)
+    partial = partial.any(-1) if hides_chain(site) else partial
+    if partial.any():
         partial = partial if site.mask is None else partial & site.mask
         if partial.any():
             raise DataError(

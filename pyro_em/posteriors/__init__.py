@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..program import Plate, Site
+from .chain import Chain
 from .elimination import Elimination
 from .posterior import Posterior
 from .rows import Rows, suits
@@ -18,4 +19,4 @@ def engine_for(terms: Sequence[Term], latents: Sequence[Site], plate: Plate | No
     return Elimination(terms, latents, plate, weights)
 
 
-__all__ = ["Cells", "Elimination", "Engine", "Factor", "Forms", "Posterior", "Term", "engine_for", "gather"]
+__all__ = ["Cells", "Chain", "Elimination", "Engine", "Factor", "Forms", "Posterior", "Term", "engine_for", "gather"]

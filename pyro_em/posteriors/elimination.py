@@ -1,12 +1,14 @@
 """The general E-step: variable elimination in log space, for any enumerable model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..families.forms import is_impossible
+from ..families.forms import IMPOSSIBLE, is_impossible
 from ..program import Plate, Site
+from .listed import Chooser, distribution, look_up, sample_states, values_of
 from .schedule import Layout, Schedule, Step
 from .terms import Factor, Forms, Sums, Term
 
@@ -93,10 +95,24 @@ class Elimination:
     """The E-step for any set of terms."""
 
     description = "variable elimination in torch"
+    all_in_kernel = False
 
     def __init__(self, terms: Sequence[Term], latents: Sequence[Site], plate: Plate | None, weights: Tensor | None):
         self.terms, self.latents, self.plate, self.weights = terms, latents, plate, weights
         self.schedule = Schedule([Layout(term.scope, term.plates) for term in terms], latents, plate)
+
+    @property
+    def seconds(self) -> float:
+        return sum(term.seconds for term in self.terms)
+
+    def describe(self, term: Term) -> str:
+        return term.description
+
+    def reweighted(self, weights: Tensor) -> "Elimination":
+        return Elimination(self.terms, self.latents, self.plate, weights)
+
+    def posterior(self, forms: Forms) -> "Tables":
+        return Tables(self.factors(forms), self.latents, self.plate)
 
     def factors(self, forms: Forms, rows: int | None = None) -> list[Factor]:
         return [term.factor(forms) for term in self.terms]
@@ -118,3 +134,48 @@ def sweep_over(
 ) -> Sweep:
     """Schedule some factors, and pass over them."""
     return Sweep(Schedule([Layout(*factor[:2]) for factor in factors], latents, plate), factors, maximise)
+
+
+class Tables:
+    """`Beliefs` from the factors of the joint density."""
+
+    def __init__(self, factors: Sequence[Factor], latents: Sequence[Site], plate: Plate | None) -> None:
+        self.factors = [factor._replace(log_density=factor.log_density.clamp(min=IMPOSSIBLE)) for factor in factors]
+        self.latents, self.plate = latents, plate
+
+    def _sweep(self, maximise: bool = False) -> Sweep:
+        return sweep_over(self.factors, self.latents, self.plate, maximise)
+
+    def log_marginals(self) -> dict[Site, Tensor]:
+        sweep = self._sweep()
+        chain = sweep.conditionals()
+        marginals = sweep.backward(None)[1] if any(given for _, given, _ in chain) else {}
+        return {
+            latent: marginals[latent][0].movedim(0, -1).log() if given else with_infinity(table.log_softmax(-1))
+            for latent, given, table in chain
+        }
+
+    def marginals(self) -> dict[str, Any]:
+        found = self.log_marginals()
+        return {latent.name: distribution(latent, found[latent]) for latent in self.latents}
+
+    def filtered(self) -> dict[str, Any]:
+        return {}
+
+    def walk(self, choose: Chooser, maximise: bool = False) -> dict[Site, Tensor]:
+        chosen: dict[Site, Tensor] = {}
+        for latent, given, table in self._sweep(maximise).conditionals():
+            chosen[latent] = choose(latent, look_up(table, given, latent.plates, chosen))
+        return chosen
+
+    def best(self) -> dict[str, Tensor]:
+        return values_of(self.walk(lambda _, logits: logits.max(-1).indices, maximise=True))
+
+    def certainty(self) -> Tensor:
+        return (self._sweep(maximise=True).pointwise - self._sweep().pointwise)[0]
+
+    def draw(self, count: int) -> dict[str, Tensor]:
+        def choose(latent: Site, logits: Tensor) -> Tensor:
+            return sample_states(logits.expand(count, *logits.shape[-1 - len(latent.plates) :]))
+
+        return values_of(self.walk(choose))

@@ -1,162 +1,63 @@
-"""The exact posterior of the discrete latents at one value of the parameters."""
+"""The exact posterior of a model's latents at one value of the parameters."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
 
-import pyro.distributions as dist
-import torch
 from torch import Tensor
-from torch.distributions import constraints
 
-from ..families.forms import IMPOSSIBLE
-from ..program import Plate, Site
-from .elimination import Sweep, sweep_over, with_infinity
-from .terms import Factor
-
-Chooser = Callable[[Site, Tensor], Tensor]  # from log-weights (..., *plates, states) to states (..., *plates)
+from ..program import Site
+from .listed import Chooser
 
 
-class Posterior:
-    """Factors for each independent set of rows. Results have each site's own shape."""
-
-    def __init__(self, units: Sequence[tuple[Sequence[Factor], Sequence[Site], Plate | None]]) -> None:
-        self._units = [
-            (
-                [factor._replace(log_density=factor.log_density.clamp(min=IMPOSSIBLE)) for factor in factors],
-                latents,
-                plate,
-            )
-            for factors, latents, plate in units
-            if latents
-        ]
-
-    def _sweeps(self, maximise: bool = False) -> list[Sweep]:
-        return [sweep_over(*unit, maximise) for unit in self._units]
+class Beliefs(Protocol):
+    """The posterior for one independent set of rows. Results by name have each site's own shape."""
 
     def log_marginals(self) -> dict[Site, Tensor]:
-        """For each latent, log-probabilities of shape (*plates, states)."""
-        found = {}
-        for sweep in self._sweeps():
-            chain = sweep.conditionals()
-            marginals = sweep.backward(None)[1] if any(given for _, given, _ in chain) else {}
-            for latent, given, table in chain:
-                found[latent] = (
-                    marginals[latent][0].movedim(0, -1).log() if given else with_infinity(table.log_softmax(-1))
-                )
-        return found
+        """For each discrete latent of the engine, log-probabilities of shape (*plates, states)."""
 
     def marginals(self) -> dict[str, Any]:
         """The distribution of each latent on its own."""
-        found = {latent.name: distribution(latent, logits) for latent, logits in self.log_marginals().items()}
-        return {latent.name: found[latent.name] for _, latents, _ in self._units for latent in latents}
 
-    def walk(self, choose: Chooser, maximise: bool = False) -> dict[Site, Tensor]:
+    def filtered(self) -> dict[str, Any]:
+        """The same for the latents of a chain, given only the observations up to their own step."""
+
+    def walk(self, choose: Chooser) -> dict[Site, Tensor]:
         """Choose the state of each latent in turn, from its log-weights given the choices so far."""
-        chosen: dict[Site, Tensor] = {}
-        for sweep in self._sweeps(maximise):
-            for latent, given, table in sweep.conditionals():
-                chosen[latent] = choose(latent, look_up(table, given, latent.plates, chosen))
-        return chosen
 
     def best(self) -> dict[str, Tensor]:
         """The jointly most probable values."""
-        return _values(self.walk(lambda _, logits: logits.max(-1).indices, maximise=True))
+
+    def certainty(self) -> Tensor:
+        """For each row, the log-probability of its jointly most probable discrete states."""
 
     def draw(self, count: int) -> dict[str, Tensor]:
         """Joint draws, along a new first dimension."""
 
-        def choose(latent: Site, logits: Tensor) -> Tensor:
-            return sample_states(logits.expand(count, *logits.shape[-1 - len(latent.plates) :]))
 
-        return _values(self.walk(choose))
-
-
-def sample_states(logits: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """A state for each vector of log-weights."""
-    uniform = torch.rand(*logits.shape[:-1], 1, dtype=logits.dtype, generator=generator)
-    running = logits.softmax(-1).cumsum(-1)
-    return (running <= uniform * running[..., -1:]).sum(-1)
+def _merged(answers: Iterable[dict]) -> dict:
+    return {key: value for some in answers for key, value in some.items()}
 
 
-def look_up(table: Tensor, scope: Sequence[Site], plates: Sequence[Plate], chosen: dict[Site, Tensor]) -> Tensor:
-    """The entries of a table (*scope, *plates, ...) at states that vary over each latent's own plates."""
-    if not scope:
-        return table
-    index = []
-    for latent in scope:
-        own = {plate.dim for plate in latent.plates}
-        index.append(chosen[latent][(..., *(slice(None) if plate.dim in own else None for plate in plates))])
-    sizes = table.shape[len(scope) : len(scope) + len(plates)]
-    places = [torch.arange(size).view(size, *[1] * (len(sizes) - axis - 1)) for axis, size in enumerate(sizes)]
-    return table[(*index, *places)]
+class Posterior:
+    """The answers of `Beliefs`, for all the sets of rows together."""
 
+    def __init__(self, parts: Sequence[Beliefs]) -> None:
+        self.parts = parts
 
-def batch_shape(latent: Site, sizes: Sequence[int]) -> tuple[int, ...]:
-    """The site's own batch shape, given the sizes of its plates."""
-    shape = [1] * (len(latent.shape) - (0 if latent.hidden else latent.event_rank))
-    for plate, size in zip(latent.plates, sizes, strict=True):
-        shape[latent.axis(plate)] = size
-    return tuple(shape)
+    def log_marginals(self) -> dict[Site, Tensor]:
+        return _merged(part.log_marginals() for part in self.parts)
 
+    def marginals(self) -> dict[str, Any]:
+        return _merged(part.marginals() for part in self.parts)
 
-def in_site_shape(latent: Site, tensor: Tensor, own: int = 0) -> Tensor:
-    """From (..., *plates, *own dimensions) to the site's batch shape in the place of the plates."""
-    end = tensor.dim() - own
-    first = end - len(latent.plates)
-    return tensor.reshape((*tensor.shape[:first], *batch_shape(latent, tensor.shape[first:end]), *tensor.shape[end:]))
+    def filtered(self) -> dict[str, Any]:
+        return _merged(part.filtered() for part in self.parts)
 
+    def walk(self, choose: Chooser) -> dict[Site, Tensor]:
+        return _merged(part.walk(choose) for part in self.parts)
 
-def _values(chosen: dict[Site, Tensor]) -> dict[str, Tensor]:
-    return {latent.name: latent.states[in_site_shape(latent, states)] for latent, states in chosen.items()}
+    def best(self) -> dict[str, Tensor]:
+        return _merged(part.best() for part in self.parts)
 
-
-def distribution(latent: Site, logits: Tensor) -> Any:
-    """A distribution of the site's own kind, from log-weights (..., *plates, states)."""
-    logits = in_site_shape(latent, logits, 1)
-    kind = latent.distribution
-    if latent.states.dim() == 1 + len(kind.event_shape):
-        if isinstance(kind, torch.distributions.Categorical):
-            return dist.Categorical(logits=logits, validate_args=False)
-        if isinstance(kind, torch.distributions.OneHotCategorical):
-            return dist.OneHotCategorical(logits=logits, validate_args=False)
-        if isinstance(kind, torch.distributions.Bernoulli):
-            return dist.Bernoulli(logits=(logits[..., 1] - logits[..., 0]).clamp(-1e4, 1e4), validate_args=False)
-    return Listed(latent.states, logits)
-
-
-class Listed(dist.TorchDistribution):
-    """A distribution over the values `states`, with probabilities `probs` along the last dimension."""
-
-    arg_constraints: ClassVar[dict] = {}
-    has_enumerate_support = True
-
-    def __init__(self, states: Tensor, logits: Tensor) -> None:
-        self.states, self._choice = states, dist.Categorical(logits=logits, validate_args=False)
-        self.logits, self.probs = self._choice.logits, self._choice.probs
-        super().__init__(logits.shape[:-1], states.shape[1:], validate_args=False)
-
-    @property
-    def support(self) -> Any:
-        return constraints.independent(constraints.nonnegative_integer, len(self.event_shape))
-
-    @property
-    def mean(self) -> Tensor:
-        return torch.tensordot(self.probs, self.states.to(self.probs.dtype), 1)
-
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> "Listed":
-        return Listed(self.states, self.logits.expand(*batch_shape, -1))
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        return self.states[self._choice.sample(torch.Size(sample_shape))]
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        return self._choice.log_prob(state_of(self.states, value))
-
-    def enumerate_support(self, expand: bool = True) -> Tensor:
-        return self.states[self._choice.enumerate_support(expand)]
-
-
-def state_of(states: Tensor, value: Tensor) -> Tensor:
-    """The position of each value in a list of states."""
-    same = value.unsqueeze(-states.dim()) == states
-    return (same.flatten(1 - states.dim()).all(-1) if states.dim() > 1 else same).byte().argmax(-1)
+    def draw(self, count: int) -> dict[str, Tensor]:
+        return _merged(part.draw(count) for part in self.parts)

@@ -2,32 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import Design, Pass, threads
+from ..kernels import Pass, threads
 from ..program import Plate, Site
-from .elimination import with_infinity
-from .features import Codes, Columns, Items, Space, Squares
-from .terms import Cells, Factor, Forms, Sums, Term
+from .elimination import Tables, with_infinity
+from .features import Items
+from .fused import Fused, fits_kernel
+from .terms import KERNEL_SECONDS, Factor, Forms, Sums, Term
 
 # Several latents are crossed into one while that takes no more states than this.
 MOST_JOINT_STATES = 128
 
 
-def fits_kernel(term: Term, plate: Plate) -> bool:
-    """Whether the term's cells are the same in every row, and its data and mask the same in every state."""
-    data = term.columns if term.codes is None else term.codes
-    if term.cells is None or data is None:
-        return False
-    scope, axis = len(term.scope), len(term.scope) + term.axes[term.plates.index(plate)]
-    if (term.cells.shape if term.cell is None else term.cell.shape)[axis] > 1 or data.shape[axis] != plate.size:
-        return False
-    constant = all(math.prod(part.shape[:scope]) == 1 for part in (data, term.weight, term.base) if part is not None)
-    return constant and (term.weight is None or term.weight.dtype == torch.bool)
+def _fits(term: Term, plate: Plate) -> bool:
+    return fits_kernel(term, [term.axes[term.plates.index(plate)]])
 
 
 def suits(terms: Sequence[Term], latents: Sequence[Site], plate: Plate | None) -> bool:
@@ -35,7 +27,7 @@ def suits(terms: Sequence[Term], latents: Sequence[Site], plate: Plate | None) -
     if plate is None or any(latent.plates != (plate,) for latent in latents):
         return False
     few = len(latents) == 1 or math.prod(latent.num_states for latent in latents) <= MOST_JOINT_STATES
-    return few and any(fits_kernel(term, plate) for term in terms)
+    return few and any(_fits(term, plate) for term in terms)
 
 
 class Rows:
@@ -47,31 +39,33 @@ class Rows:
         self.terms, self.latents, self.plate = terms, tuple(latents), plate
         self.sizes = tuple(int(latent.num_states) for latent in latents)
         self.states = math.prod(self.sizes)
-        self.side = [term for term in terms if not fits_kernel(term, plate)]
+        self.side = [term for term in terms if not _fits(term, plate)]
         self.base = torch.zeros(1, dtype=torch.float64)
-        by_cells: dict[Cells, list[Term]] = {}
-        for term in terms:
-            if term not in self.side:
-                assert term.cells is not None
-                by_cells.setdefault(term.cells, []).append(term)
-                if term.base is not None:
-                    self.base = self.base + self._by_row(term, term.base).sum(1)
+        inside = [term for term in terms if term not in self.side]
+        for term in inside:
+            if term.base is not None:
+                self.base = self.base + self._by_row(term, term.base).sum(1)
         self.base = self.base.expand(plate.size)
         self.base_total = float(self.base.sum() if weights is None else self.base @ weights)
         self.total_weight = plate.size if weights is None else float(weights.sum())
 
         self.all_in_kernel = not any(term.cells and term.places.numel() >= plate.size for term in self.side)
-        space = Space()
-        self.features: list[Any] = []
-        for cells, some in by_cells.items():
-            kind = Squares if cells.quadratic else Columns if some[0].codes is None else Codes
-            self.features.append(kind(cells, [self._items(term) for term in some], space))
-        self.squares = [features for features in self.features if isinstance(features, Squares)]
-        self.categories = space.categories
-        pairs, row_weights = np.concatenate(space.pairs), None if weights is None else weights.numpy()
-        self.design = Design(plate.size, space.columns, space.codes, pairs, row_weights)
-        for features in self.features:
-            features.fill(self.design)
+        self.fused = Fused({term: self._items(term) for term in inside}, self.states, plate.size, weights)
+        self.design = self.fused.design
+
+    @property
+    def seconds(self) -> float:
+        slow = [term for term in self.side if term.cells and term.places.numel() >= self.plate.size]
+        return KERNEL_SECONDS * self.fused.work + sum(term.seconds for term in slow)
+
+    def describe(self, term: Term) -> str:
+        return term.description if term in self.side and term.differs_by_row else "fused kernel"
+
+    def reweighted(self, weights: Tensor) -> "Rows":
+        return Rows(self.terms, self.latents, self.plate, weights)
+
+    def posterior(self, forms: Forms) -> Tables:
+        return Tables(self.factors(forms), self.latents, self.plate)
 
     def _by_row(self, term: Term, tensor: Tensor, own: int = 0) -> Tensor:
         """A tensor that is the same in every state, as (rows, items, ...)."""
@@ -109,32 +103,9 @@ class Rows:
             tensor = tensor.expand(len(tensor), *self.sizes, -1).reshape(len(tensor), self.states, -1)
         return tensor.numpy()
 
-    def _prepare(self, forms: Forms, factors: Sequence[np.ndarray]) -> tuple[np.ndarray, Any, Any]:
-        """The kernel's natural parameters, its table of codes and its offsets."""
-        starts = max([*map(len, factors), *(len(forms[features.cells][0]) for features in self.features)])
-        natural = np.zeros((starts, self.states, self.design.features))
-        table = np.zeros((starts, self.states, self.categories)) if self.categories > 1 else None
-        with np.errstate(all="ignore"):  # a wild extrapolation may overflow; its objective then rejects it
-            for features in self.features:
-                features.add_natural(forms[features.cells], natural, table)
-        varying = [factor for factor in factors if factor.shape[-1] > 1]
-        for factor in factors:
-            if factor.shape[-1] == 1:
-                natural[..., :1] += factor
-        if not varying and not any(features.sharp for features in self.squares):
-            return natural, table, None
-        offsets = np.zeros((starts, self.states, self.design.padded))
-        rows = offsets[..., : self.plate.size]
-        for factor in varying:
-            rows += factor
-        for features in self.squares:
-            for (start, state), form in features.sharp.items():
-                rows[start, state] += features.exact_log_density(form).numpy()
-        return natural, table, offsets
-
     def _run(self, forms: Forms, wanted: str, rows: int | None = None) -> Pass:
         factors = [self._by_state(term.factor(forms)) for term in self.side]
-        return self.design.run(*self._prepare(forms, factors), threads.available(), (wanted,), rows)
+        return self.design.run(*self.fused.arguments(forms, factors), threads.available(), (wanted,), rows)
 
     def pointwise(self, forms: Forms) -> Tensor:
         return with_infinity(torch.from_numpy(self._run(forms, "pointwise").pointwise) + self.base)
@@ -152,26 +123,17 @@ class Rows:
     def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
         side = [term.factor(forms) for term in self.side]
         factors = [self._by_state(factor) for factor in (*side, *extra)]
-        inputs = (*self._prepare(forms, factors), threads.available())
+        inputs = (*self.fused.arguments(forms, factors), threads.available())
         by_row = any(factor.shape[-1] > 1 and term.cells for term, factor in zip(self.side, factors, strict=False))
         done = self.design.run(*inputs, ("sums", "shares") if by_row else ("sums",))
 
-        parts, shares = [], done.shares
-        for features in self.features:
-            if not isinstance(features, Squares):
-                parts.append(features.statistics(done.sums, done.counts))
-                continue
-            with np.errstate(all="ignore"):
-                moments, lost = features.moments(done.sums)
-            if not len(shares) and lost.any():
-                shares = self.design.run(*inputs, ("shares",)).shares
-            parts.append(features.statistics(moments, lost, shares))
+        parts = self.fused.statistics(done, lambda: self.design.run(*inputs, ("shares",)).shares)
         for term, factor in zip(self.side, factors, strict=False):
             if term.cells is not None:
                 parts.append(
-                    term.statistics(self._weights(term, shares if factor.shape[-1] > 1 else done.sums[..., :1]))
+                    term.statistics(self._weights(term, done.shares if factor.shape[-1] > 1 else done.sums[..., :1]))
                 )
-        rounding = self.total_weight * sum(features.worst for features in self.squares) + abs(self.base_total)
+        rounding = self.total_weight * self.fused.lost_digits + abs(self.base_total)
         return Sums(torch.from_numpy(done.log_likelihood + self.base_total), parts, 4e-16 * rounding)
 
     def _weights(self, term: Term, shares: np.ndarray) -> Tensor:

@@ -4,13 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..families import Form, Linear, Moments, Statistics, Totals
 from ..program import Plate, Site, broadcast_shape
+from .posterior import Beliefs
+
+KERNEL_SECONDS, TORCH_SECONDS = 1e-10, 4e-9  # roughly, for a multiply-add in a kernel and for an entry in torch
 
 
 @dataclass(eq=False)
@@ -60,14 +63,28 @@ class Engine(Protocol):
     description: str
     terms: Sequence["Term"]
 
+    @property
+    def all_in_kernel(self) -> bool:
+        """Whether torch has nothing of the data's size to do in a pass."""
+
+    @property
+    def seconds(self) -> float:
+        """The rough cost of a pass for one start, from sizes alone, so that the same seed always gives the same fit."""
+
+    def describe(self, term: "Term") -> str:
+        """How one of the terms is computed."""
+
+    def reweighted(self, weights: Tensor) -> "Engine":
+        """The same engine with other weights on the rows."""
+
     def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
         """The log-likelihood and the expected statistics, with further factors on the latents."""
 
     def pointwise(self, forms: Forms) -> Tensor:
         """The log-likelihood of each row, of shape (starts, rows)."""
 
-    def factors(self, forms: Forms, rows: int | None = None) -> list[Factor]:
-        """The joint log-density, for at least the first `rows` rows."""
+    def posterior(self, forms: Forms) -> Beliefs:
+        """The posterior of the latents."""
 
 
 @dataclass(eq=False)
@@ -91,6 +108,23 @@ class Term:
         """The cell of each entry, as a position among the flattened cells."""
         assert self.cells is not None
         return torch.arange(self.cells.size).view(self.cells.shape) if self.cell is None else self.cell
+
+    @property
+    def seconds(self) -> float:
+        """The rough cost of computing it in torch."""
+        width = 1 if self.columns is None else self.columns.shape[-1]
+        return TORCH_SECONDS * math.prod(latent.num_states for latent in self.scope) * math.prod(self.shape) * width
+
+    @property
+    def differs_by_row(self) -> bool:
+        """Whether its cells differ along its longest plate."""
+        shape = self.places.shape if self.cell is not None else self.cells.shape if self.cells else ()
+        rows = max(self.plates, key=lambda plate: plate.size, default=None)
+        return bool(shape) and rows is not None and shape[len(self.scope) + self.axes[self.plates.index(rows)]] > 1
+
+    @property
+    def description(self) -> str:
+        return "torch, row by row" if self.differs_by_row else "torch, from a table"
 
     @cached_property
     def _coded_places(self) -> Tensor:
@@ -125,6 +159,21 @@ class Term:
         if self.weight is not None:
             entries = torch.where(self.weight == 0, 0, entries * self.weight)
         return Factor(self.scope, self.plates, self.over_plates(entries if self.base is None else entries + self.base))
+
+    def given(self, states: Sequence[Tensor], shape: Sequence[int]) -> "Term":
+        """The first entries, up to `shape`, with the latents in states that broadcast to it."""
+
+        def at(tensor: Any) -> Any:
+            if tensor is None:
+                return None
+            lead = tensor.shape[: len(states) + len(shape)]
+            index = [own * (size > 1) for own, size in zip(states, lead, strict=False)]
+            for axis, (size, most) in enumerate(zip(lead[len(states) :], shape, strict=True)):
+                index.append(torch.arange(min(size, most)).view(-1, *[1] * (len(shape) - axis - 1)))
+            return tensor[tuple(index)]
+
+        parts = self.cells and self.places, self.columns, self.codes, self.weight, self.base
+        return Term(self.name, (), self.plates, tuple(shape), self.axes, self.cells, *map(at, parts))
 
     def statistics(self, weights: Tensor) -> Part:
         """Sum T(x) by cell. `weights` is the derivative of the log-likelihood by the factor, in any shape that has."""

@@ -4,10 +4,12 @@ from .binding import Bound
 from .graph import Node, Replay, Value, ancestors, connected, inputs_of
 from .program import Program, Unit
 from .recording import record
+from .rolling import rolled
 from .run import Call, Reading
 from .scope import default_dtype, isolated
 from .sites import MOST_STATES, Parameter, Plate, Role, Site
 from .tape import broadcast_shape, compact
+from .timeline import Strand, Timeline, Variable
 
 __all__ = [
     "MOST_STATES",
@@ -21,8 +23,11 @@ __all__ = [
     "Replay",
     "Role",
     "Site",
+    "Strand",
+    "Timeline",
     "Unit",
     "Value",
+    "Variable",
     "ancestors",
     "broadcast_shape",
     "compact",
@@ -31,4 +36,5 @@ __all__ = [
     "inputs_of",
     "isolated",
     "record",
+    "rolled",
 ]

@@ -15,6 +15,7 @@ from .graph import Replay, Value, connected, inputs_of, leaves
 from .run import Call, Reading, Run
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, holdings
 from .tape import Tape
+from .timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class Unit:
 
     sites: tuple[Site, ...]
     plate: Plate | None
+    timeline: Timeline | None = None  # if the sites are its strands; each of its series is then a row
 
     @property
     def rows(self) -> int:
-        return 1 if self.plate is None else self.plate.size
+        return (1 if self.plate is None else self.plate.size) * (len(self.timeline.lengths) if self.timeline else 1)
 
 
 class Program:
@@ -44,6 +46,7 @@ class Program:
         self.reading = replace(reading, parameters=run.parameters, values={}, gappy=gappy)
         self.reasons: dict[str, str] = {}  # why each integrated site is not a parameter
         self._arguments: dict[Site, dict[str, Value]] = {}
+        self._inputs: dict[Site, frozenset[str]] = {}
 
     def value(self, tensor: Any) -> Any:
         """The node behind one of the model's tensors, or its compact view if it is a constant."""
@@ -64,8 +67,10 @@ class Program:
 
     def inputs(self, site: Site) -> frozenset[str]:
         """The parameters and latents that the site's log-density depends on, its own value among them."""
-        others = map(self.value, (site.value, site.mask, site.scale, site.component))
-        return inputs_of(*self.arguments(site).values(), *others)
+        if site not in self._inputs:
+            others = map(self.value, (site.value, site.mask, site.scale, site.component))
+            self._inputs[site] = inputs_of(*self.arguments(site).values(), *others)
+        return self._inputs[site]
 
     def scope(self, site: Site) -> tuple[Site, ...]:
         """The discrete latents that the site's log-density depends on, in the model's order."""
@@ -95,9 +100,19 @@ class Program:
         return Run(call or self.call, replace(self.reading, values=values), Casting(self.tape.dtype), latents)
 
     @cached_property
+    def latents(self) -> list[Site]:
+        """The sites that are summed or integrated out."""
+        return [site for site in self.sites if site.role in (Role.SUMMED, Role.INTEGRATED)]
+
+    @cached_property
     def summed(self) -> list[Site]:
         """The discrete latents."""
-        return [site for site in self.sites if site.role is Role.SUMMED]
+        return [site for site in self.latents if site.role is Role.SUMMED]
+
+    @cached_property
+    def position(self) -> dict[Site, int]:
+        """The place of each site in the model's order."""
+        return {site: position for position, site in enumerate(self.sites)}
 
     @cached_property
     def _order(self) -> dict[str, int]:
@@ -117,7 +132,7 @@ class Program:
     @cached_property
     def priors(self) -> list[Site]:
         """The sites outside the likelihood: priors, also if `poutine.condition` holds them, and penalties."""
-        latents = {site.name for site in self.sites if site.role in (Role.SUMMED, Role.INTEGRATED)}
+        latents = {site.name for site in self.latents}
         observed = [site for site in self.sites if site.role is Role.OBSERVED]
         data = [site for site in observed if not isinstance(site.distribution, dist.Unit)]
         plates = {plate for site in data for plate in site.plates}
@@ -168,13 +183,13 @@ class Program:
         """The number of independent rows."""
         return sum(unit.rows for unit in self.units)
 
-    def take(self, rows: Tensor | slice, size: int | None = None) -> Call:
+    def take(self, rows: Tensor | slice, size: int | None = None, call: Call | None = None) -> Call:
         """The call with only these rows of each argument that has a dimension of `size`, by default all the rows.
 
         Nothing is promised of a model that holds data of its own or reduces over rows: compare before relying on it.
         """
 
-        size = size or self.rows
+        size, call = size or self.rows, call or self.call
 
         def cut(item: Any) -> Any:
             if type(item) is dict:
@@ -185,7 +200,7 @@ class Program:
                 return item[(slice(None),) * item.shape.index(size) + (rows,)]
             return item
 
-        return replace(self.call, args=tuple(map(cut, self.call.args)), kwargs=cut(dict(self.call.kwargs)))
+        return replace(call, args=tuple(map(cut, call.args)), kwargs=cut(dict(call.kwargs)))
 
     @cached_property
     def named_arguments(self) -> dict[str, Any]:

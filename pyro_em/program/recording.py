@@ -1,15 +1,22 @@
 """Read a model as often as it takes to settle what each site is."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..errors import DataError
+from ..errors import DataError, FitWarning
 from .program import Program
 from .roles import reasons_to_integrate
 from .run import GAPS, Call, Reading
 from .sites import Role, support_of
 from .validation import validate
+
+LONG_LOOP = 20_000  # sites, which take several seconds to read
+LOOP_ADVICE = (
+    "Reading a Python loop takes time in proportion to its length; "
+    "`dist.DiscreteHMM` and `dist.GaussianHMM` write a long series as one site."
+)
 
 
 def record(
@@ -18,6 +25,8 @@ def record(
     """Read a model: settle each site's role, and refuse bad data. Unless `strict`, `roles` may name absent sites."""
     reading = replace(reading or Reading(), gappy=None, labels=frozenset(), padded=frozenset())
     program = Program(call, reading)
+    if (looped := sum(site.in_markov for site in program.sites)) > LONG_LOOP:
+        warnings.warn(f"the model's loop has {looped} sites. {LOOP_ADVICE}", FitWarning, stacklevel=4)
     reasons = reasons_to_integrate(program)
     continuous = {site.name for site in program.sites if site.role is Role.INTEGRATED}
     for name, role in (roles or {}).items():
@@ -53,4 +62,7 @@ def _used_gaps(program: Program) -> frozenset[str]:
                 "some values are missing, and a later site uses them as a covariate. "
                 "Only a site with a finite list of states can be used so: drop those rows, or fill them in.",
             )
+    # In a chain, the steps at which the label is known are the same latent as the others.
+    chains = {site.statement for site in (*labels, *program.summed) if site.in_markov and not site.hidden}
+    labels += [site for site in program.sites if site.role is Role.OBSERVED and site.statement in chains]
     return frozenset(site.name for site in labels)

@@ -19,7 +19,7 @@ from .schema import Columns
 from .scope import plates_indexed_by, unhandled, whole_statements
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
 from .statements import append_dims, describe, peel
-from .tape import Tape, compact
+from .tape import Tape
 from .values import some_value, typical_value
 
 GAPS = " (gaps)"  # after a site's name: the input that stands for its partly missing value
@@ -213,13 +213,15 @@ class Run(Messenger):
                 kept = append_dims(site.mask, event_dim)
                 site.present = kept if site.present is None else kept & site.present
             if site.present is not None:
-                inside = some_value(base, self.mode.dtype)
-                filler = compact(inside).flatten()[0] if not event_dim else inside[(0,) * (inside.dim() - event_dim)]
+                step = base.observation_dist if type(base) is pyro.distributions.DiscreteHMM else base
+                step = peel(step, None, 0)[0]
+                inside, own = some_value(step, self.mode.dtype), len(step.event_shape)
+                filler = inside[(0,) * (inside.dim() - own)]
         if site.present is not None:
             value = torch.where(site.present, value, filler.to(value.dtype))
         site.value = value
         if site.name in self.reading.labels:
-            site.label = value
+            site.label, site.present = value, ~is_gap(value) if site.present is None else site.present
             return self._draw(site)
         if not value.is_floating_point() and not isinstance(base, torch.distributions.Categorical):
             site.value = value.to(self.mode.dtype)

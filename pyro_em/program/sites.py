@@ -1,5 +1,6 @@
 """What one run of a model consists of: parameters, sites and plates."""
 
+import copy
 import enum
 import itertools
 import math
@@ -8,13 +9,17 @@ from functools import cached_property
 from typing import Any
 
 import pyro
+import pyro.distributions as dist
 import torch
+from pyro.ops.gaussian import AffineNormal, Gaussian
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
 REACHES = 1.0, 1e-4, 1e-9  # for `Parameter.nudged`, to try in turn
 # Above this, the states of one site are not listed.
 MOST_STATES = 2**16
+_HOLDERS = torch.distributions.Distribution, torch.distributions.Transform, Gaussian, AffineNormal
+_LEAVES = {Tensor, torch.Size, bool, int}
 
 
 class Role(enum.Enum):
@@ -94,8 +99,13 @@ class Site:
     component_rank: int = 0  # dimensions of `shape` to the right of that class
     hidden: bool = False  # the class of a MixtureSameFamily: no statement of the model draws it
     split: bool = False  # written with `obs_mask`, so Pyro calls the latent part "<name>_unobserved"
-    in_markov: bool = False
+    turn: int | None = None  # of the `pyro.markov` loop around it
+    statement: int = 0  # the same for the sites that one line of the model makes in a loop
     conditioned: bool = False  # given its value by `poutine.condition`
+
+    @property
+    def in_markov(self) -> bool:
+        return self.turn is not None
 
     def axis(self, plate: Plate) -> int:
         """The position of a plate in `shape`."""
@@ -112,6 +122,8 @@ class Site:
     def log_prob(self) -> Tensor:
         """The distribution's own log-density of each entry, before mask and scale."""
         with pyro.validation_enabled(False):  # the data has been checked, and a check would take values into Python
+            if self.present is not None and type(self.distribution) is dist.DiscreteHMM:
+                return _without_gaps(self.distribution, self.present).log_prob(self.value)
             if self.component is None:
                 return self.distribution.log_prob(self.value)
             padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
@@ -167,6 +179,17 @@ class Site:
             return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
 
 
+def _without_gaps(hmm: Any, present: Tensor) -> Any:
+    """A `DiscreteHMM` that scores only these entries."""
+    hmm, emission, rank = copy.copy(hmm), hmm.observation_dist, 0
+    while isinstance(emission, torch.distributions.Independent):
+        emission, rank = emission.base_dist, rank + emission.reinterpreted_batch_ndims
+    whole = len(emission.event_shape)
+    present = present.flatten(-whole).any(-1) if whole else present
+    hmm.observation_dist = emission.mask(present.unsqueeze(-1 - rank)).to_event(rank)
+    return hmm
+
+
 def base_constraint(constraint: Any) -> Any:
     """A constraint without the wrappers that only group or mix its entries."""
     while hasattr(constraint, "base_constraint"):
@@ -183,18 +206,22 @@ def support_of(distribution: Any) -> Any:
     return constraints.real if support is None or constraints.is_dependent(support) else support
 
 
+def parts_of(item: Any) -> dict[Any, Any] | None:
+    """What a distribution, a transform or a container is made of; None for anything else."""
+    if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
+        return dict(enumerate(item))
+    if isinstance(item, torch.nn.Module):
+        return dict(item.named_parameters())
+    if not isinstance(item, _HOLDERS):
+        return None
+    inverse = isinstance(item, torch.distributions.transforms._InverseTransform)
+    return {key: part for key, part in vars(item).items() if key != "_cached_x_y" and (inverse or key != "_inv")}
+
+
 def holdings(item: Any, path: str = "") -> dict[str, Any]:
     """The tensors, plain values and types that make up a distribution, through its parts and transforms."""
-    if isinstance(item, list | tuple) and not isinstance(item, torch.Size):
-        parts: dict[Any, Any] = dict(enumerate(item))
-    elif isinstance(item, torch.nn.Module):
-        parts = dict(item.named_parameters())
-    elif isinstance(item, torch.distributions.Distribution | torch.distributions.Transform):
-        inverse = isinstance(item, torch.distributions.transforms._InverseTransform)
-        parts = {key: part for key, part in vars(item).items() if key != "_cached_x_y" and (inverse or key != "_inv")}
-    else:
-        return {path: item}
     found = {f"{path}.type": type(item)}
-    for key, part in parts.items():
-        found |= holdings(part, f"{path}.{key}" if path else str(key))
+    for key, part in (parts_of(item) or {}).items():
+        own = f"{path}.{key}" if path else str(key)
+        found |= {own: part} if type(part) in _LEAVES or parts_of(part) is None else holdings(part, own)
     return found

@@ -1,12 +1,14 @@
 """From Pyro's message for a sample statement to a site."""
 
 import math
+import sys
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution, MaskedDistribution
 from pyro.poutine.condition_messenger import ConditionMessenger
+from pyro.poutine.markov_messenger import MarkovMessenger
 from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
@@ -32,6 +34,16 @@ def peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
     if isinstance(fn, ExpandedDistribution):
         return peel(fn.base_dist, mask, rank)
     return fn, mask, rank
+
+
+def _statement() -> int:
+    """A number for the place from which `pyro.sample` was called, through the callers up to the run."""
+    frame: Any = sys._getframe(3)
+    places = []
+    while frame is not None and frame.f_globals.get("__package__") != __package__:
+        places.append((id(frame.f_code), frame.f_lasti))
+        frame = frame.f_back
+    return hash(tuple(places))
 
 
 def describe(msg: dict, value: Tensor | None) -> Site:
@@ -81,6 +93,7 @@ def describe(msg: dict, value: Tensor | None) -> Site:
         tuple((frame.name, frame.counter) for frame in frames if not frame.vectorized),
         mask,
         append_dims(msg["scale"], rank),
-        in_markov="_markov_scope" in msg["infer"],
+        turn=next((each._pos for each in reversed(_PYRO_STACK) if isinstance(each, MarkovMessenger)), None),
+        statement=_statement(),
         conditioned=any(isinstance(handler, ConditionMessenger) and name in handler.data for handler in _PYRO_STACK),
     )

@@ -53,7 +53,7 @@ class Tape(Casting):
 
     def watch(self, name: str, value: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """Make `value` an input of the graph, and return it for the model's use, repeated to `shape`."""
-        return self._bind(value.detach().expand(value.shape if shape is None else shape), Node(name, value.shape))
+        return self.bind(value.detach().expand(value.shape if shape is None else shape), Node(name, value.shape))
 
     def value(self, tensor: Any) -> Any:
         """The node behind a tensor of the model, or its compact view if it is a constant."""
@@ -94,7 +94,8 @@ class Tape(Casting):
                 return result
         return self._record(name, func, args, kwargs, func(*args, **kwargs), items)
 
-    def _bind(self, tensor: Tensor, node: Node) -> Tensor:
+    def bind(self, tensor: Tensor, node: Node) -> Tensor:
+        """Let a tensor stand for a node."""
         self._nodes[id(tensor)] = tensor, node
         return tensor
 
@@ -107,11 +108,11 @@ class Tape(Casting):
             return result
         symbols = map_operands(self._full, args, kwargs)
         if isinstance(result, Tensor):
-            return self._bind(result, Node(name, result.shape, func, *symbols))
+            return self.bind(result, Node(name, result.shape, func, *symbols))
         if isinstance(result, tuple | list) and all(isinstance(part, Tensor) for part in result):
             whole = Node(name, (), func, *symbols)
             for position, part in enumerate(result):
-                self._bind(part, Node("output", part.shape, operator.getitem, (whole, position)))
+                self.bind(part, Node("output", part.shape, operator.getitem, (whole, position)))
         elif result is not NotImplemented:
             self._escape(name, items)
         return result
@@ -129,12 +130,12 @@ class Tape(Casting):
         if id(source) not in self._nodes:
             return result
         node = self.value(source)
-        return self._bind(result, _reshaped(node, (1,) * (result.dim() - source.dim()) + node.shape))
+        return self.bind(result, _reshaped(node, (1,) * (result.dim() - source.dim()) + node.shape))
 
     def _write(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         """Turn a write into a new value, which takes the place of the target."""
         target = args[0]
-        before = target.clone() if id(target) not in self._nodes else self._bind(target.detach(), self.value(target))
+        before = target.clone() if id(target) not in self._nodes else self.bind(target.detach(), self.value(target))
         if name == "setitem":
             pure: Callable | None = _assigned
         elif name in ("copy_", "fill_"):
@@ -148,7 +149,7 @@ class Tape(Casting):
         rest, kwargs = map_operands(lambda item: before if item is target else item, args[1:], kwargs)
         after = self.dispatch("assign" if name == "setitem" else name, pure, (before, *rest), kwargs)
         target.data = after
-        self._bind(target, self.value(after))
+        self.bind(target, self.value(after))
         return None if func is Tensor.__setitem__ else target
 
     def _apply_compactly(
@@ -166,7 +167,7 @@ class Tape(Casting):
         shaping = tensors[:1] if name in operations.COPIES else tensors
         batch = broadcast_shape(*(tensor.shape[: tensor.dim() - cores[id(tensor)]] for tensor in shaping))
         result, node = self._run_small(name, func, args, kwargs, cores)
-        return self._bind(result.expand(batch + result.shape[len(batch) :]), node)
+        return self.bind(result.expand(batch + result.shape[len(batch) :]), node)
 
     def _run_small(self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict) -> tuple[Tensor, Node]:
         """Run an operation without the repeats of its operands, except those in their last `cores[id]` dimensions."""
@@ -209,19 +210,19 @@ class Tape(Casting):
             after = index[picks[-1] + 1 :]
             trailing = any(item is ... for item in index[: picks[0]])
             start = result.dim() - len(after) - len(batch) if trailing else picks[0]
-        return self._bind(result.expand(result.shape[:start] + batch + result.shape[start + len(batch) :]), node)
+        return self.bind(result.expand(result.shape[:start] + batch + result.shape[start + len(batch) :]), node)
 
     def _view(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Tensor:
         source, result = args[0], func(*args, **kwargs)
         node, shape = self.value(source), compact(result).shape
         if name in operations.RESHAPES:
             if math.prod(shape) == math.prod(node.shape) and result.data_ptr() == source.data_ptr():
-                return self._bind(result, _reshaped(node, shape))
+                return self.bind(result, _reshaped(node, shape))
         else:
             with suppress(IndexError):  # it picks a repeat other than the first
                 small, small_node = self._run_small(name, func, args, kwargs, {id(source): 0})
                 if small.shape == shape:
-                    return self._bind(result, small_node)
+                    return self.bind(result, small_node)
         return self._record(name, func, args, kwargs, result, args)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..posteriors.posterior import distribution
+from ..posteriors.listed import distribution
 from ..program import Site
 from ..program.drawing import value_shape
 from . import picks

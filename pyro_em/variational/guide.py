@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data import convert
-from ..posteriors.posterior import state_of
+from ..posteriors.listed import state_of
 from ..program import Call, Program, Reading, Role, Site, record
 from ..program.drawing import enumerating
 from ..program.modules import module_mode

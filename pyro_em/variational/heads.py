@@ -13,7 +13,7 @@ from torch.distributions.transforms import ReshapeTransform
 from torch.nn.functional import softplus
 
 from ..errors import IntractableError
-from ..posteriors.posterior import Listed
+from ..posteriors.listed import Listed
 from ..program import Site, compact
 from ..program.drawing import expanded, value_shape
 from ..program.sites import base_constraint, support_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
-from ..posteriors.posterior import in_site_shape, state_of
+from ..posteriors.listed import in_site_shape, state_of
 from ..program import Role, Site
 from .grid import NEVER, Grid
 from .heads import Head, plain_support

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from ..posteriors.posterior import Listed, state_of
+from ..posteriors.listed import Listed, state_of
 from ..program import Site
 from ..program.drawing import expanded
 from .answers import Answers
