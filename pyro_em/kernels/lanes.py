@@ -98,8 +98,9 @@ class Lanes:
 
     def trellis(self, arguments: tuple, start: int, threads: int, maximise: bool = False) -> tuple[Trellis, np.ndarray]:
         """For one start among the arguments of `run`: the chain, and the scores (steps, states, sub-states)."""
-        natural, table, offsets, logs = (part if part is None else part[start, None] for part in arguments)
-        scores, logs = self.design.run(natural, table, offsets, threads, ("scores",)).scores[0], logs[0]
+        natural, logs = arguments[0][start, None], arguments[3][start]
+        table, offsets = (None if part is None else part[start, None] for part in arguments[1:3])
+        scores = self.design.run(natural, table, offsets, threads, ("scores",)).scores[0]
         split = scores.T[self.pieces.place].reshape(len(self.pieces.place), logs.shape[-1], -1)
         np.maximum(split, IMPOSSIBLE, out=split)
         joined = split[..., 0] if split.shape[2] == 1 else (np.maximum if maximise else np.logaddexp).reduce(split, 2)
