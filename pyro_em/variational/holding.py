@@ -20,6 +20,7 @@ from .pair import Pair
 from .probing import find_batcher
 from .proposals import propose
 from .trainer import Trainer
+from .whole import WholePair
 
 # What is kept out for a while, by default, from a network with more weights than there are rows.
 DEFAULT_SHARE, LEAST_ROWS = 0.1, 200
@@ -82,6 +83,9 @@ def _on_other_data(trainer: Trainer, guide: object, args: tuple) -> Judge:
     trained = trainer.pair.program
     roles = {site.name: "integrate" for site in trained.sites if site.role is Role.INTEGRATED}
     layout = Layout(load_program(trained.call.model, args, trained.call.kwargs, trained.reading, roles, strict=False))
+    if isinstance(trainer.pair, WholePair):
+        whole, batcher = trainer.pair.on(layout.program), Batcher(layout, None)
+        return Judge(trainer.objective([], whole, batcher), whole, batcher, None)
     proposal = replace(propose(guide, layout), parameters=trainer.pair.proposal.parameters)  # type: ignore[arg-type]
     style = find_batcher(Pair(layout, proposal, spread=trainer.pair.spread), {}).style
     pair, batcher = (

@@ -26,6 +26,7 @@ from .grid import added
 from .objective import gradients_of
 from .pair import Pair, Way
 from .weights import Weights
+from .whole import WholePair
 
 # The length of a step, in units, over all the entries of a group together, and the most for any one entry.
 STEP, MOST_STEP = 0.3, 0.1
@@ -85,6 +86,8 @@ class Rates:
         pair, batch, leaves = self.pair, self._batch(*rows), list(self.weights.leaves.values())
         with default_dtype(pair.dtype), pyro.validation_enabled(False):
             values = self.weights.values()
+            if isinstance(pair, WholePair):
+                return [score.square() for score in gradients_of(pair.simulated_score(values), leaves)]
             drawn = pair.run_guide(values, batch, Way(pick=_simulated), {}, {})
             run = pair.run_model(values, batch, {name: drawn[name].value for name in pair.spread}, _simulated)
             with run.mode:

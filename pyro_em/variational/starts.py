@@ -10,6 +10,7 @@ from torch import Tensor
 from ..errors import IntractableError
 from ..method import Options
 from ..planning import make_plan
+from ..program.hidden import hides_chain
 from .ascent import Schedule
 from .layout import Layout
 from .trainer import Trainer
@@ -20,13 +21,8 @@ TRIAL_STEPS = 300
 def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None:
     """The best point of EM's search, for a model with classes and an exact E-step: SVI cannot leave a poor optimum."""
     program = layout.program
-    if (
-        options.starts == 1
-        or options.max_steps == 0
-        or layout.network_weights
-        or not program.summed
-        or not program.free
-    ):
+    classes = program.summed or any(map(hides_chain, program.sites))
+    if options.starts == 1 or options.max_steps == 0 or layout.network_weights or not classes or not program.free:
         return None
     from ..em import search
 

@@ -24,7 +24,9 @@ from .layout import Layout
 from .pair import Pair, Way
 from .probing import chunk_size, find_batcher, modules_of
 from .proposals import propose
+from .routes import whole_pair
 from .trainer import Trainer
+from .whole import WholePair
 
 MAX_STEPS = 50_000
 # The default `tol`: this many nats, or this many for each row if that is more.
@@ -43,15 +45,18 @@ def train(program: Program, inference: str, options: Options) -> Outcome:
     if options.weights is not None and layout.has_shared_latents:
         raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
     guide = AmortizedGuide(program.call.model) if options.guide is None else options.guide
+    whole = whole_pair(layout, options, by_turns)
     with module_mode(False, program.call.model, guide):
         far = False
-        if isinstance(guide, AmortizedGuide):
+        if whole is not None:
+            layout, options, by_turns = whole.layout, replace(options, batch_size=None), False
+        elif isinstance(guide, AmortizedGuide):
             guide.adopt(program)
             if not guide.built:
                 guide.build(layout, amortize=not by_turns)
                 if options.optim is None and options.max_steps != 0:
                     far = reach.bring_within_reach(layout, guide, options.weights)
-        run = _Training(layout, guide, options, by_turns)
+        run = _Training(layout, guide, options, by_turns, whole)
     with run.buffers.in_place():
         try:
             run.climb(far)
@@ -64,11 +69,13 @@ def train(program: Program, inference: str, options: Options) -> Outcome:
 class _Training:
     """One fit, from its start to its outcome."""
 
-    def __init__(self, layout: Layout, guide: Callable[..., Any], options: Options, by_turns: bool) -> None:
+    def __init__(
+        self, layout: Layout, guide: Callable[..., Any], options: Options, by_turns: bool, whole: WholePair | None
+    ) -> None:
         self.layout, self.program, self.guide, self.options = layout, layout.program, guide, options
-        proposal = propose(guide, layout)
+        proposal = propose(guide, layout) if whole is None else whole.proposal
         spread = self.program.reading.modes.intersection(proposal.names) - self.program.reading.fixed
-        self.pair = Pair(layout, proposal, spread=spread)
+        self.pair = whole or Pair(layout, proposal, spread=spread)
         initial = {name: item.value for name, item in self.pair.parameters.items()}
         batcher = self._batcher(initial)
         usable = None if options.weights is None or batcher.style is None else options.weights.nonzero()[:, 0]
@@ -76,9 +83,9 @@ class _Training:
             size = chunk_size(self.pair) if self.pair.grid.guided else 256  # impossible states may show in few rows
             checks.require_finite_start(self.pair, initial, next(batcher.chunks(size, usable)))
         checks.require_spread(self.pair, initial, next(batcher.chunks(256, usable)))
-        dtype = torch.float32 if _single_precision_serves(layout, options) else torch.float64
+        dtype = torch.float32 if whole is None and _single_precision_serves(layout, options) else torch.float64
         self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
-        pair, batcher = Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
+        pair, batcher = whole or Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
         self.trainer = Trainer(pair, batcher, initial, self.buffers, options, by_turns)
         self.history = History(self.program, options.weights)
         self.ascent: Ascent | None = None
@@ -130,9 +137,16 @@ class _Training:
                 item.write(own[name])
         self.buffers.write()
         modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
-        approximation = Approximation(self.program, self.guide, params, own, Buffers(modules, torch.float64))
+        if isinstance(self.pair, WholePair):
+            params, approximation = self.pair.fitted(params, own)
+        else:
+            approximation = Approximation(self.program, self.guide, params, own, Buffers(modules, torch.float64))
         converged, status = self._status()
         messages = [] if converged or self.called_off or self.options.tol == 0 else [f"not converged: {status}"]
+        status += "; q is the exact posterior" * (approximation is None)
+        if isinstance(self.pair, WholePair) and (collapsed := self.pair.collapsed(params)):
+            status += "; degenerate"
+            messages.append(f"the fit is degenerate: the spread vanishes in {collapsed[0]}. Give it a prior.")
         with module_mode(False, *self.pair.owners), self.buffers.in_place():
             self._close_history(params)
             if not self.interrupted and self.history.lines[1:]:

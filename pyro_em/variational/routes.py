@@ -1,0 +1,28 @@
+"""Which models the automatic guide does not take row by row, and what it does with them instead."""
+
+from contextlib import suppress
+
+from pyro.distributions.hmm import HiddenMarkovModel
+
+from ..errors import IntractableError
+from ..method import Options
+from ..planning import make_plan
+from ..program import rolled
+from .layout import Layout
+from .summed import SummedPair
+from .whole import WholePair
+
+
+def whole_pair(layout: Layout, options: Options, by_turns: bool) -> WholePair | None:
+    """The pair for a chain, or for classes that a data column picks; None for a model of plain rows."""
+    program = layout.program
+    if options.guide is not None or options.loss is not None or not layout.data:
+        return None
+    if len(program.latents) == len(program.summed):
+        hidden = any(isinstance(site.distribution, HiddenMarkovModel) for site in layout.data)
+        if hidden or (program.summed and (layout.has_shared_latents or rolled(program) is not program)):
+            with suppress(IntractableError):
+                pair = SummedPair(make_plan(program, options.weights))
+                pair.require_finite_start()
+                return pair
+    return None
