@@ -3,25 +3,27 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from . import storage
-from .analysis import conversion, criteria, printing, simulation
+from .analysis import conversion, criteria, printing, simulation, threads
 from .analysis.ratio import RatioTest, ratio_test
 from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
 from .errors import FitWarning
 from .estimate import Estimate
 from .planning.dimension import count_free, count_nominal
-from .program import Bound, isolated
+from .program import Bound, Program, isolated
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from .analysis.bound import Decomposition
+    from .analysis.forecasting import Forecast
 
 Keywords = Mapping[str, Any] | None
 
@@ -29,6 +31,11 @@ Keywords = Mapping[str, Any] | None
 def _warn(messages: Iterable[str]) -> None:
     for message in messages:
         warnings.warn(message, FitWarning, stacklevel=3)
+
+
+def _fresh(seed: int | None) -> int:
+    """With no seed, one from torch's generator, so that each call gives other draws."""
+    return int(torch.randint(2**62, ())) if seed is None else seed
 
 
 class Fit:
@@ -124,17 +131,29 @@ class Fit:
             rows = self._estimate.pointwise(program)
             return rows if pointwise else self._estimate.total(program, rows)
 
-    def posterior(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Any]:
-        """Each latent's marginal distribution, by site. A VAE answers from its encoder."""
+    def _by_site(
+        self, answer: Callable[[Program], dict[str, Any]], args: tuple, model_kwargs: Keywords, stacked: bool
+    ) -> dict[str, Any]:
         estimate = self._estimate
         with estimate.on(args, model_kwargs) as program:
-            if estimate.outcome.approximation is not None:
-                return estimate.outcome.approximation.posterior(program)
-            return estimate.exact_posterior(program).marginals()
+            found = answer(program)
+            plan = estimate.plan if program is estimate.program else None
+            return threads.stacked(threads.threads_of(program, plan), found) if stacked else found
 
-    def filtered(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Any]:
+    def posterior(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Any]:
+        """Each latent's marginal distribution, by site. A VAE answers from its encoder.
+
+        With `stacked`, here and below, the sites "state_0", "state_1", ... of a loop are one entry "state", with the
+        dimensions (series, time, ...).
+        """
+        estimate, fitted = self._estimate, self._estimate.outcome.approximation
+        exact = lambda program: estimate.exact_posterior(program).marginals()  # noqa: E731
+        return self._by_site(exact if fitted is None else fitted.posterior, args, model_kwargs, stacked)
+
+    def filtered(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Any]:
         """For each latent of a chain, its exact distribution given only the observations up to its own step."""
-        with self._estimate.on(args, model_kwargs) as program:
+
+        def answer(program: Program) -> dict[str, Any]:
             plan = self._estimate.plan_for(program)
             if plan is None or not (found := plan.posterior(self._estimate.params).filtered()):
                 raise ValueError(
@@ -142,21 +161,47 @@ class Fit:
                 )
             return found
 
-    def predict(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Tensor]:
+        return self._by_site(answer, args, model_kwargs, stacked)
+
+    def predict(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """Each latent's value in the jointly most probable assignment, by site."""
-        estimate = self._estimate
-        with estimate.on(args, model_kwargs) as program:
-            if estimate.outcome.approximation is not None:
-                return estimate.outcome.approximation.predict(program)
-            return estimate.exact_posterior(program).best()
+        estimate, fitted = self._estimate, self._estimate.outcome.approximation
+        exact = lambda program: estimate.exact_posterior(program).best()  # noqa: E731
+        return self._by_site(exact if fitted is None else fitted.predict, args, model_kwargs, stacked)
 
-    def sample(self, *args: Any, model_kwargs: Keywords = None, seed: int | None = None) -> dict[str, Tensor]:
+    def sample(
+        self, *args: Any, model_kwargs: Keywords = None, seed: int | None = None, stacked: bool = False
+    ) -> dict[str, Tensor]:
         """New observations given the covariates, by site, with the latents drawn afresh from their priors."""
-        return simulation.sample(self._estimate, args, model_kwargs, seed)
+        return self._by_site(partial(simulation.sample, self._estimate, seed=_fresh(seed)), args, model_kwargs, stacked)
 
-    def reconstruct(self, *args: Any, model_kwargs: Keywords = None) -> dict[str, Tensor]:
+    def reconstruct(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The expected observations given each row's posterior, by site."""
-        return simulation.reconstruct(self._estimate, args, model_kwargs)
+        return self._by_site(partial(simulation.reconstruct, self._estimate), args, model_kwargs, stacked)
+
+    def forecast(
+        self,
+        steps: int,
+        *args: Any,
+        future: Keywords = None,
+        draws: int = 1000,
+        model_kwargs: Keywords = None,
+        seed: int | None = None,
+    ) -> "Forecast":
+        """A record of the next `observations` as draws, their `states` as distributions, and their `time`.
+
+        Args:
+            steps: How many, after the end of each series.
+            args: The series so far; by default the training data.
+            future: The next `steps` values of each covariate, by the name of the model's argument.
+            draws: How many paths.
+            seed: The same seed gives the same draws.
+        """
+        from .analysis.forecasting import forecast
+
+        seed = _fresh(seed)
+        with self._estimate.on(args, model_kwargs) as program:
+            return forecast(self._estimate, program, steps, {} if future is None else future, draws, seed)
 
     def bound(
         self, *args: Any, guide: Callable[..., Any] | None = None, model_kwargs: Keywords = None

@@ -22,6 +22,16 @@ def test_the_heights_script(inference, tmp_path):
     assert (tmp_path / "heights.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_geyser_script(tmp_path):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "geyser.py"], cwd=tmp_path, capture_output=True, text=True, check=True
+    )
+    assert "Warning" not in done.stderr
+    assert int(re.search(r"by a long one (\d+)%", done.stdout)[1]) > 85
+    assert re.search(r"chain +-99\d\..*\nmixture +-1034\.0", done.stdout)
+    assert (tmp_path / "geyser.png").read_bytes().startswith(b"\x89PNG")
+
+
 def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
-from pyro_em.models import gaussian_mixture, heights
+from pyro_em.models import gaussian_mixture, heights, hmm
 from scipy import stats
 
 import pyro_em
@@ -154,3 +154,17 @@ def test_thinned_rows_show_classes_that_alternate(ax):
     rows = np.random.default_rng(0).normal(size=(10_000, 2)) + np.tile([[0, 0], [20, 20]], (5000, 1))
     shown = plots.mixture(fit(gaussian_mixture.model, rows), ax=ax).collections[0].get_offsets()
     assert (shown[:, 0] > 10).mean() == pytest.approx(0.5, abs=0.05)
+
+
+def test_states_are_bands_as_high_as_their_probabilities(ax):
+    y = pd.Series(X[:12], pd.RangeIndex(1990, 2002))
+    found = fit(hmm.model, y)
+    plots.states(found, ax=ax)
+    assert_allclose(ax.lines[0].get_xydata(), np.c_[y.index, y])
+    first = found.posterior(stacked=True)["state"].probs[:, 0]
+    band = ax.collections[0].get_paths()[0]
+    assert band.contains_points(np.c_[y.index, np.full(12, 0.5)][1:-1]).tolist() == (first > 0.5)[1:-1].tolist()
+    with pytest.raises(ValueError, match="among the 1 series"):
+        plots.states(found, 1, ax=ax)
+    with pytest.raises(ValueError, match="latent of a chain"):
+        plots.states(fit(heights.model, X), ax=ax)

@@ -14,8 +14,9 @@ from ..errors import IntractableError
 from ..planning import Plan, make_plan
 from ..program.sites import base_constraint
 from ..progress import Progress
+from .feedback import Feedback
 from .laplace import Draws
-from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulated
+from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulations
 from .surface import objective_at
 from .uncertainty import Uncertainty, listed
 from .weighting import are_frequencies, cluster_codes
@@ -77,9 +78,11 @@ def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], 
     if counts.sum() > 1:
         return "resampled rows", lambda: reweighted(plan, _resampled(counts) / counts.clamp(min=1))
 
+    feedback = Feedback(plan.program)
+    drawn = simulations(feedback, uncertainty.maximum)
+
     def replanned() -> Plan:
-        program = observing(plan.program, simulated(plan.program, uncertainty.maximum))
-        return make_plan(program, uncertainty.estimate.options.weights)
+        return make_plan(observing(feedback, next(drawn)), uncertainty.estimate.options.weights)
 
     return "data simulated from the fit", replanned
 

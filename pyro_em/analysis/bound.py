@@ -25,7 +25,7 @@ from ..variational.pair import Pair
 from ..variational.proposals import propose
 from ..variational.refinement import amortization_gap
 from ..variational.terms import Terms
-from .simulation import posterior_answers
+from .simulation import posterior_answers, smoothed
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,10 @@ def bound(
         log_likelihood, error = _log_likelihood(estimate, program, frequencies)
         exact = estimate.plan_for(program) is not None
         own = guide is None
+        if own and (chains := smoothed(estimate, program)) is not None:
+            reconstruction = chains.reconstruction(frequencies)
+            parts = log_likelihood, log_likelihood, 0.0, reconstruction, reconstruction - log_likelihood
+            return Decomposition(*parts, exact, 0.0, 0.0, 0.0, 0.0, {})
         with posterior_answers(estimate, program) if own else _answers_of(guide, estimate, program, stored) as draws:
             pairs = torch.cat([_draws_of_the_bound(answers, frequencies) for answers in draws])
             by_dimension = draws[0].divergence_by_entry(frequencies if weighted else None) if len(draws) == 1 else {}

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import metadata
 from typing import Any
 
@@ -15,16 +16,22 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import isolated
+from ..program.drawing import hides_states
 from . import groups
 from .bootstrap import bootstrap_draws
+from .feedback import Feedback
 from .laplace import Draws, laplace_draws
 from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels
 from .observations import arguments, covariates, data_sites, observed
+from .surface import over_draws
+from .threads import stacked, threads_of
 from .uncertainty import Uncertainty, network_weights
-from .weighting import are_frequencies, repeated_rows, written_out
+from .weighting import are_frequencies, is_lone_series, repeated_rows, row_weights, written_out
 
 METHODS = ("laplace", "sandwich", "bootstrap")
 MAX_ENTRIES = 30_000_000  # in one group: 240 MB
+ONE_STEP_AHEAD = "one-step-ahead: the log-likelihood of each step given the steps before it"
+_STATE = "_state"  # after the name of an HMM's site
 Variables = dict[str, tuple[list[str], Any]]  # a tensor, or an array that has its dimension of chains already
 
 
@@ -92,6 +99,8 @@ class _Conversion:
         self.source = repeated_rows(estimate) if self.rows * self.count <= request.max_entries else None
         longer = None if self.source is None else written_out(estimate.program, self.source)
         self.program, self.expanded = longer or estimate.program, longer is not None
+        self.threads = threads_of(self.program, None if self.expanded else estimate.plan)
+        self.feedback = Feedback(self.program, self.threads)
         self.naming = self._naming()
         self.source_labels = self._source_labels()
         self.draws = parameter_draws(uncertainty, request)
@@ -102,13 +111,34 @@ class _Conversion:
     def _naming(self) -> Naming:
         program = self.program
         names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
-        names.add("observations")
+        names |= {"observations", *(thread.name for thread in self.threads)}
+        names |= {name + _STATE for name in self._hidden}
         names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
         labels = self.estimate.labels
         if self.expanded:  # the rows' labels would repeat, so they go into `source_row`
             rows = self.estimate.program.rows
             labels = {name: tuple(() if len(axis) == rows else axis for axis in axes) for name, axes in labels.items()}
-        return Naming(program, names, labels, self.request.coords, self.request.dims)
+        return Naming(program, names, labels, self.request.coords, self.request.dims, self.feedback)
+
+    @property
+    def _hidden(self) -> list[str]:
+        """The threads of Pyro's HMMs, whose states need a name of their own here."""
+        return [thread.name for thread in self.threads if thread.site and hides_states(thread.site)]
+
+    def _variables(self, values: Mapping[str, Any], lead: int, suffix: str = "") -> Variables:
+        """Values by site or by thread, with their dimensions. `suffix` follows the names of Pyro's HMMs."""
+        sites, threads = {site.name: site for site in self.program.sites}, {own.name: own for own in self.threads}
+        found = {}
+        for name, value in values.items():
+            shape, stored = value.shape[lead:], name + suffix * (name in self._hidden)
+            if name in threads:
+                found[stored] = self.naming.of_thread(threads[name], stored, shape), value
+            else:
+                found[name] = (
+                    self.naming.of_site(sites[name]) if name in sites else self.naming.of_array(name, shape),
+                    value,
+                )
+        return found
 
     def _fits(self, what: str, entries: int) -> bool:
         if (total := entries * self.count) > self.request.max_entries:
@@ -129,24 +159,44 @@ class _Conversion:
         estimate, naming, params = self.estimate, self.naming, self.draws.params
         found = {name: (naming.of_parameter(name, value.shape[1:]), value) for name, value in params.items()}
         sites, latents = groups.latent_sites(self.program), {}
+        sites += [site for site in self.feedback.sites if hides_states(site) and self._hidden]
         wanted = estimate.inference != "em" or not params if self.request.latents is None else self.request.latents
         if wanted and sites and self._fits("the latents", groups.entries(sites)):
             latents = groups.latent_draws(estimate, self.program, params, self.count)
-            for site in (site for site in sites if site.name in latents):
-                found[site.name] = naming.of_site(site), latents[site.name]
+            drawn = {site.name: latents[site.name] for site in sites if site.name in latents}
+            found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1, _STATE)
         shapes = {name: torch.as_tensor(value).shape for name, value in self.program.deterministic.items()}
         names = groups.deterministic_names(estimate.program, bool(latents), bool(params))
         names = [name for name in names if self._fits(f"the site {name!r}", math.prod(shapes[name]))]
         if names:
             drawn = groups.deterministic_draws(estimate, self.program, names, self.params, latents)
-            found |= {name: (naming.of_array(name, shapes[name]), value) for name, value in drawn.items()}
+            found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1)
         return found
+
+    @cached_property
+    def _observed(self) -> dict[str, Tensor]:
+        return stacked(self.threads, {site.name: observed(site) for site in self.feedback.sites}, 0, math.nan)
+
+    @property
+    def _by_step(self) -> bool:
+        return self.rows == 1 and is_lone_series(self.estimate.plan)
+
+    def _steps_with_data(self, dataset: Any) -> Any:
+        """A step with nothing observed has no term, and would be a constant to `az.loo`."""
+        (variable,) = dataset.data_vars.values()
+        used = np.abs(variable.values).max((0, 1)) > 1e-10
+        return dataset.isel({variable.dims[-1]: used}).assign_attrs(pointwise=ONE_STEP_AHEAD)
 
     def log_likelihood(self) -> Variables:
         if not self.draws.params or self.estimate.plan is None or not self._fits("log_likelihood", self.rows):
             return {}
-        sites = data_sites(self.program)
-        name = sites[0].name if len(sites) == 1 else "observations"
+        name = next(iter(self._observed)) if len(self._observed) == 1 else "observations"
+        if self._by_step:
+            thread, plan = self.threads[0], self.estimate.plan
+            if not self._fits("log_likelihood", thread.length):
+                return {}
+            terms = over_draws(plan, plan.one_step_ahead, self.draws.params)  # type: ignore[arg-type]
+            return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate))}
         dims = [self.naming.row] if self.rows == self.program.rows else self.naming.of_array("repeated", [self.rows])
         return {name: (dims, groups.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
 
@@ -160,18 +210,19 @@ class _Conversion:
         # The posterior shares the draws' memory, and the user may rescale it before these are simulated.
         params = self.params | {name: value.clone() for name, value in self.draws.params.items()}
         try:
-            drawn = Predictive(self.estimate, self.program, params, self.count).arrays()
+            drawn = Predictive(self.estimate, self.feedback, params, self.count).arrays()
         except IntractableError as error:
             self.warnings.append(f"posterior_predictive is left out: {error}")
             return {}
-        return {site.name: (self.naming.of_site(site), drawn[site.name]) for site in sites}
+        return self._variables(drawn, 2)
 
     def observed_data(self) -> Variables:
-        return {site.name: (self.naming.of_site(site), observed(site)) for site in data_sites(self.program)}
+        return self._variables(self._observed, 0)
 
     def constant_data(self) -> Variables:
         naming, program = self.naming, self.program
         found = {name: (naming.of_argument(name, value), value) for name, value in covariates(program).items()}
+        found = {name: own for name, own in found.items() if not self.feedback.is_observed(name)}
         if self.weights is not None and not self.expanded:
             found.setdefault("weights", ([naming.row], self.weights))
         return found
@@ -227,6 +278,8 @@ class _Conversion:
                 f"numbers; ask for fewer `draws`, or pass max_entries={max(self.left_out.values())}."
             )
         datasets = {name: self._dataset(some, name in drawn, attrs) for name, some in (drawn | fixed).items() if some}
+        if self._by_step and "log_likelihood" in datasets:
+            datasets["log_likelihood"] = self._steps_with_data(datasets["log_likelihood"])
         history = {name: ("step", np.array(column, float)) for name, column in estimate.outcome.history().items()}
         datasets["history"] = xr.Dataset(history, {"step": np.arange(len(history["objective"][1]))}, attrs)
         return xr.DataTree.from_dict({"/": xr.Dataset(attrs=attrs), **datasets})

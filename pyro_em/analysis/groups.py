@@ -10,10 +10,10 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning import Plan
 from ..program import Program, Role, Site, inputs_of
-from ..program.drawing import mapped
+from ..program.drawing import mapped, whole_variables
 from ..program.modules import module_mode
 from .observations import full_shape
-from .simulation import BLOCK
+from .simulator import BLOCK
 from .surface import over_draws
 from .weighting import are_frequencies
 
@@ -44,8 +44,13 @@ def latent_draws(estimate: Estimate, program: Program, params: Params, count: in
     assert plan is not None
     if not params:
         return plan.posterior(estimate.params).draw(count)
-    drawn = [plan.posterior_at(theta[None]).draw(1) for theta in plan.encode(params)]
-    return {name: torch.cat([some[name] for some in drawn]) for name in drawn[0]}
+    with whole_variables(unit.timeline for unit in plan.view.units if unit.timeline) as members:
+        drawn = [plan.posterior_at(theta[None]).draw(1) for theta in plan.encode(params)]
+    found = {name: torch.cat([some[name] for some in drawn]) for name in drawn[0]}
+    for name, own in members.items():
+        whole = found.pop(name)
+        found |= {site.name: whole[:, step] for site, step in own}
+    return found
 
 
 def deterministic_names(program: Program, with_latents: bool, with_params: bool) -> list[str]:

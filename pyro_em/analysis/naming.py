@@ -7,7 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from ..program import Program, Site
+from .feedback import Feedback
 from .observations import full_shape, site_observing
+from .threads import Thread
 
 SAMPLE_DIMS = ("chain", "draw")
 SOURCE = "source_row"  # the labels of rows that repeat
@@ -25,6 +27,11 @@ def plain_labels(axis: Any) -> np.ndarray:
     return labels if labels.dtype.kind in "iufM" else np.array([str(label) for label in axis])
 
 
+def _series(thread: Thread) -> str:
+    """For series that are written one after another: the name of their sequential plate."""
+    return thread.site.loops[0][0] if thread.site and thread.site.loops else "series"
+
+
 class Naming:
     """Gives each variable its dimensions. One name always has one size, and is never also a variable's."""
 
@@ -35,7 +42,9 @@ class Naming:
         labels: Mapping[str, Sequence],
         coords: Mapping[str, Any],
         dims: Mapping[str, Sequence[str]],
+        feedback: Feedback,
     ) -> None:
+        self.feedback = feedback
         self.program, self.given = program, {name: [d] if isinstance(d, str) else d for name, d in dims.items()}
         if unknown := sorted(dims.keys() - (variables := set(variables))):
             raise ValueError(f"`dims` names {unknown[0]!r}, which is not a parameter, site or argument of the model")
@@ -55,7 +64,12 @@ class Naming:
             own = self.given.get(site.name, ()) if not site.hidden else ()
             self._renamed |= {p.name: own[site.axis(p)] for p in site.plates if p.name and site.axis(p) < len(own)}
         plate = program.row_plate
-        self.row = self._claim(self._plate_name(plate.name if plate else "") or "row", program.rows)
+        row = (
+            self._plate_name(plate.name)
+            if plate
+            else next((_series(own) for own in feedback.threads if own.several), "")
+        )
+        self.row = self._claim(row or "row", program.rows)
         for name, axes in labels.items():
             self._take_labels(name, axes)
 
@@ -70,7 +84,11 @@ class Naming:
 
     def _take_labels(self, name: str, axes: Sequence) -> None:
         value = self.program.named_arguments[name]
-        for dim, axis in zip(self.of_argument(name, value), axes, strict=False):
+        pairs = list(zip(self.of_argument(name, value), axes, strict=False))
+        if source := self.feedback.sources.get(name):  # its first entries may serve only as lags
+            thread, at, offset = source
+            pairs += [(self.time(thread), axis[offset : offset + thread.length]) for axis in axes[at : at + 1]]
+        for dim, axis in pairs:
             if len(axis) == self.sizes[dim] and len(set(labels := plain_labels(axis))) == len(labels):
                 self.labels.setdefault(dim, labels)
 
@@ -93,6 +111,24 @@ class Naming:
         known |= {site.axis(plate): self.row for plate in site.plates if plate == self.program.row_plate}
         return self._dims(site.name, full_shape(site), known)
 
+    def time(self, thread: Thread) -> str:
+        """The dimension of a thread's steps."""
+        threads = [own for own in self.feedback.threads if own.timeline is thread.timeline]
+        given = [*(dim for own in threads for dim in self.given.get(own.name, ())[own.axis :][:1] if dim), "time"]
+        return self._claim(given[0], thread.length)
+
+    def _series_dims(self, thread: Thread) -> list[str]:
+        plates = [self._claim(self._plate_name(own.name) or "series", own.size) for own in thread.timeline.plates]
+        return [self._claim(_series(thread), len(thread.timeline.lengths)) for _ in range(thread.several)] + plates
+
+    def of_thread(self, thread: Thread, name: str, shape: Sequence[int]) -> list[str]:
+        """For the stacked array of this name."""
+        site, series = thread.site, self._series_dims(thread)
+        plates = [] if site is None else [(site.axis(own), own.name) for own in site.plates]
+        known = {thread.position(axis) + 1: self._plate_name(own) for axis, own in plates if axis >= thread.inner}
+        known |= dict(enumerate(series[: thread.axis])) | {thread.axis: self.time(thread)}
+        return self._dims(name, shape, known)
+
     def of_parameter(self, name: str, shape: Sequence[int]) -> list[str]:
         """From its plates, if it is a site with a prior."""
         site = next((site for site in self.program.sites if site.name == name), None)
@@ -105,6 +141,17 @@ class Naming:
 
     def of_argument(self, name: str, value: Tensor) -> list[str]:
         """Those of the site that observes it, if one does."""
+        if self.feedback.threads and name in self.feedback.arguments and (time := self.feedback.time_of(name)):
+            thread = self.feedback.sources[time[0]].thread
+            known = {time[1]: self.time(thread) if value.shape[time[1]] == thread.length else "data_time"}
+            if name in self.feedback.sources and value.dim() > thread.axis == time[1]:
+                shape = thread.stack(self.feedback.numbers).shape
+                if shape == value.shape:
+                    return self.of_thread(thread, thread.name, shape)
+            for dim in self._series_dims(thread):
+                free = (at for at, size in enumerate(value.shape) if size == self.sizes[dim] and at != time[1])
+                known |= dict.fromkeys([at for at in free if at not in known][:1], dim)
+            return self._dims(name, value.shape, known)
         site = None if name in self.given else site_observing(self.program, value)
         return self.of_array(name, value.shape) if site is None else self.of_site(site)
 

@@ -1,6 +1,8 @@
 """The data that a model saw: its observed sites, and the arguments beside them."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pyro.distributions as dist
@@ -8,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import IntractableError
-from ..program import Program, Role, Site, broadcast_shape
-from ..program.drawing import value_shape
+from ..program import Call, Program, Role, Site, broadcast_shape
+from ..program.drawing import hides_states, value_shape
 from ..program.sites import support_of
 
 
@@ -24,22 +26,18 @@ def full_shape(site: Site) -> tuple[int, ...]:
     return tuple(broadcast_shape(value_shape(site), site.value.shape))
 
 
-def require_simulable(program: Program, untimed: bool = False) -> None:
-    """Raise if running the model forward would not give data of the shape and the density that were fitted.
-
-    With `untimed`, an HMM that has no `duration` passes, to be drawn at the length of its data.
-    """
+def require_simulable(program: Program) -> None:
+    """Raise if running the model forward would not give data of the shape and the density that were fitted."""
     for site in (site for unit in program.units for site in unit.sites if isinstance(site.distribution, dist.Unit)):
         raise IntractableError(
             f"the model cannot be simulated, since the `pyro.factor` {site.name!r} is part of its likelihood and a "
             "simulation would ignore it. Write that term as a distribution with `obs=`."
         )
     for site in data_sites(program):
-        no_duration = getattr(site.distribution, "duration", 1) is None
-        if not untimed if no_duration else full_shape(site) != value_shape(site):
+        if not hides_states(site) and full_shape(site) != value_shape(site):
             raise IntractableError(
                 f"site {site.name!r} cannot be simulated, since its distribution does not know how long the data are. "
-                "Give an HMM its `duration=`, or any other distribution the event shape of the data."
+                "Give it the event shape of the data."
             )
         if isinstance(site.distribution, torch.distributions.Multinomial):
             totals = observed(site).sum(-1)
@@ -78,11 +76,27 @@ def observed(site: Site) -> Tensor:
     return as_counts(site, value)
 
 
+def each_entry(name: str, item: Any, change: Callable[[str, Any], Any]) -> Any:
+    """An argument, with `change` applied to it or, in a dict, list or tuple, to each entry under a dotted name."""
+    if type(item) is dict:
+        return {key: each_entry(f"{name}.{key}", entry, change) for key, entry in item.items()}
+    if type(item) in (list, tuple):
+        return type(item)(each_entry(f"{name}.{key}", entry, change) for key, entry in enumerate(item))
+    return change(name, item)
+
+
+def with_arguments(program: Program, change: Callable[[str, Any], Any]) -> Call:
+    """The program's call, with `change` applied to each argument by its name."""
+    call = program.call
+    changed = [each_entry(name, item, change) for name, item in program.named_arguments.items()]
+    kwargs = dict(zip(call.kwargs, changed[len(call.args) :], strict=True))
+    return replace(call, args=tuple(changed[: len(call.args)]), kwargs=kwargs)
+
+
 def arguments(program: Program) -> dict[str, Tensor]:
-    """The model's tensor arguments, those in dicts among them."""
+    """The model's tensor arguments, those in dicts and lists among them."""
     found: dict[str, Any] = {}
-    for name, item in program.named_arguments.items():
-        found |= {f"{name}.{key}": entry for key, entry in item.items()} if type(item) is dict else {name: item}
+    with_arguments(program, found.setdefault)
     return {name: item for name, item in found.items() if isinstance(item, Tensor)}
 
 

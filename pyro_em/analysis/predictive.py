@@ -1,6 +1,7 @@
 """Predictive draws. They cost more than all the other groups together, so large ones are made when first read."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -8,16 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from ..em.fingerprint import fingerprint
 from ..estimate import Estimate
 from ..program import Program, isolated
+from .feedback import Feedback
 from .groups import entries, fitted_modules
-from .observations import as_counts, data_sites, require_simulable
-from .simulation import simulate
+from .observations import as_counts, require_simulable
+from .simulator import Simulator
+from .threads import stacked
 
 MOST_AT_ONCE = 250_000  # entries
 
@@ -25,18 +27,19 @@ MOST_AT_ONCE = 250_000  # entries
 class Predictive:
     """A data set for each draw of the parameters, with the latents drawn afresh from their priors."""
 
-    def __init__(self, estimate: Estimate, program: Program, params: Mapping[str, Tensor], count: int) -> None:
-        self.estimate, self.program, self.params, self.count = estimate, program, params, count
+    def __init__(self, estimate: Estimate, feedback: Feedback, params: Mapping[str, Tensor], count: int) -> None:
+        self.estimate, self.program, self.params, self.count = estimate, feedback.program, params, count
+        self.simulator, self.threads, self.sites = Simulator(self.program, feedback), feedback.threads, feedback.sites
         self.seed = int(torch.randint(2**62, ()))
         self._model: list | None = None
 
     def arrays(self) -> dict[str, Any]:
-        """By site, each of shape (1, draws, ...)."""
+        """By site or thread, each of shape (1, draws, ...)."""
         require_simulable(self.program)
-        if self.count * entries(data_sites(self.program)) <= MOST_AT_ONCE:
+        if self.count * entries(self.sites) <= MOST_AT_ONCE:
             return self.drawn
         self._model = self._fingerprint()
-        examples = self._simulate({name: value[:1] for name, value in self.params.items()})
+        examples = self._simulate({name: value[:1] for name, value in self.params.items()}, 1)
         return {name: indexing.LazilyIndexedArray(_Later(self, name, example)) for name, example in examples.items()}
 
     @cached_property
@@ -46,7 +49,7 @@ class Predictive:
                 "posterior_predictive is simulated when first read, and the model, or a variable that it uses, has "
                 "changed since `to_arviz`. Undo the change, or call `.posterior_predictive.load()` before making it."
             )
-        return self._simulate(self.params)
+        return self._simulate(self.params, self.count)
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
@@ -57,21 +60,13 @@ class Predictive:
         with self._scope():
             return fingerprint(Program(self.program.call, self.program.reading))
 
-    def _simulate(self, params: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
-        with self._scope(), _WholeCounts():
-            # With no parameters at all, nothing tells `simulate` how many draws to make.
-            runs = [simulate(self.program, params) for _ in range(1 if params else self.count)]
-        drawn = runs[0] if len(runs) == 1 else {name: torch.cat([run[name] for run in runs]) for name in runs[0]}
-        return {site.name: as_counts(site, drawn[site.name]).numpy()[None] for site in data_sites(self.program)}
-
-
-class _WholeCounts(TorchFunctionMode):
-    """Under `vmap`, `torch.binomial` sizes its result by the counts alone, so they must be batched as well."""
-
-    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if func is torch.binomial:
-            args = (args[0] + torch.zeros_like(args[1]), *args[1:])
-        return func(*args, **(kwargs or {}))
+    def _simulate(self, params: Mapping[str, Tensor], count: int) -> dict[str, np.ndarray]:
+        with self._scope():
+            drawn = self.simulator.data(params, count)
+        drawn = stacked(
+            self.threads, {site.name: as_counts(site, drawn[site.name]) for site in self.sites}, 1, math.nan
+        )
+        return {name: value.numpy()[None] for name, value in drawn.items()}
 
 
 class _Later(BackendArray):

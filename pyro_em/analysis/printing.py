@@ -8,6 +8,8 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning.report import columns
 from ..program import Role
+from ..program.drawing import hides_states
+from .threads import threads_of
 
 _MOST_ENTRIES, _MOST_LINES = 12, 20
 _METHODS = {"em": "exact EM", "vae": "SVI", "variational_em": "variational EM"}
@@ -17,9 +19,14 @@ def _heading(estimate: Estimate, log_likelihood: float, num_params: int) -> list
     model = estimate.program.call.model
     name = getattr(model, "__name__", type(model).__name__)
     approximate = " (an importance-sampling estimate)" * (estimate.plan is None)
+    units = estimate.plan.view.units if estimate.plan else estimate.program.units
+    size = f"{estimate.program.rows} rows"
+    if all(timelines := [unit.timeline for unit in units]) and units:
+        size = f"{estimate.program.rows} series of {'up to ' * (estimate.program.rows > 1)}"
+        size += f"{max(max(own.lengths) for own in timelines if own)} steps"
     return [
         f"{name}, fitted by {_METHODS[estimate.inference]}: {estimate.outcome.status}",
-        f"log-likelihood {log_likelihood:.3f}{approximate}, {estimate.program.rows} rows, {num_params} free parameters",
+        f"log-likelihood {log_likelihood:.3f}{approximate}, {size}, {num_params} free parameters",
     ]
 
 
@@ -28,7 +35,16 @@ def _tables(estimate: Estimate) -> list[list[list[str]]]:
     values = [
         [name + " (fixed)" * (name not in program.free), _brief(value)] for name, value in estimate.params.items()
     ]
-    roles = [[site.name, site.role.value] for site in program.sites if site.role is not Role.OBSERVED]
+    latents = {site.name: site.role.value for site in program.sites if site.role is not Role.OBSERVED}
+    for thread in threads_of(program, estimate.plan) if estimate.plan else ():
+        names = [member.name for member in thread.members]
+        span = names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
+        if thread.site and hides_states(thread.site):
+            kind = type(thread.site.distribution).__name__
+            latents[f"the states of {span}"] = (Role.SUMMED if kind == "DiscreteHMM" else Role.INTEGRATED).value
+        elif thread.site and thread.site.role is not Role.OBSERVED:
+            latents[span] = [latents.pop(name) for name in names][-1]
+    roles = list(map(list, latents.items()))
     tables = [(["parameter", "estimate"], values), (["latent", "role"], roles)]
     return [
         [header, *rows[:_MOST_LINES], *[[f"... and {len(rows) - _MOST_LINES} more", ""]] * (len(rows) > _MOST_LINES)]

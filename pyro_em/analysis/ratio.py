@@ -1,5 +1,6 @@
 """The parametric bootstrap of a likelihood ratio, which between numbers of components is not chi-squared."""
 
+import itertools
 import numbers
 from dataclasses import dataclass, field, replace
 
@@ -10,11 +11,11 @@ from ..em import search
 from ..estimate import Estimate
 from ..planning import make_plan
 from ..program import Program, isolated
-from ..program.drawing import value_shape
 from ..progress import Progress
 from .criteria import same_values
-from .observations import data_sites, observed
-from .refitting import observing, simulated
+from .feedback import Feedback
+from .observations import data_sites, full_shape, observed
+from .refitting import observing, simulations
 from .weighting import repeated_rows, scaled_site, written_out
 
 _TOL = 1e-3  # nats; a replicate with a class too many crawls on for digits that no p-value needs
@@ -41,10 +42,10 @@ def ratio_test(
     with isolated(seed), Progress("likelihood ratio", progress, count, "replicates") as bar:
         small, large = _unweighted(null), _unweighted(alternative)
         twins = _twins(small, large)
-        for _ in range(count):
-            drawn = simulated(small, null.params)
-            below = _maximum(null, observing(small, drawn))
-            above = _maximum(alternative, observing(large, {twin: drawn[name] for name, twin in twins.items()}))
+        ours, theirs = Feedback(small), Feedback(large)
+        for drawn in itertools.islice(simulations(ours, null.params), count):
+            below = _maximum(null, observing(ours, drawn))
+            above = _maximum(alternative, observing(theirs, {twin: drawn[name] for name, twin in twins.items()}))
             found.append(2 * (above - below))
             bar.show(len(found))
     replicates = torch.tensor(found, dtype=torch.float64)
@@ -75,7 +76,7 @@ def _twins(small: Program, large: Program) -> dict[str, str]:
     if not ours:
         raise ValueError("the test simulates data, and the model has no site with `obs=` to simulate")
     names = ours if ours.keys() == theirs.keys() else theirs
-    shapes = [{name: value_shape(sites[name]) for name in order} for sites, order in ((ours, ours), (theirs, names))]
+    shapes = [{name: full_shape(sites[name]) for name in order} for sites, order in ((ours, ours), (theirs, names))]
     if list(shapes[0].values()) != list(shapes[1].values()):
         raise ValueError(f"the two models must observe sites of the same shapes, but have {shapes[0]} and {shapes[1]}")
     twins = dict(zip(ours, names, strict=True))

@@ -1,7 +1,7 @@
 """Fit again from an estimate: on the same rows under other weights, or on simulated data."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,8 +13,11 @@ from ..families.base import AT_FLOOR
 from ..planning import Plan
 from ..planning.newton import Newton
 from ..program import Program, record
-from .observations import data_sites, require_simulable
-from .simulation import simulate
+from .feedback import Feedback
+from .observations import require_simulable
+from .simulator import Simulator
+
+_TOGETHER = 32
 
 
 def climb_from(plan: Plan, params: Mapping[str, Tensor], rule: Rule | None = None) -> Climb:
@@ -49,18 +52,21 @@ def reweighted(plan: Plan, factors: Tensor) -> Plan:
     return replace(plan, parts=parts, numeric=numeric)
 
 
-def simulated(program: Program, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """One data set from these values of the parameters."""
-    require_simulable(program)
-    drawn = simulate(program, {name: value[None] for name, value in params.items()})
-    return {name: value[0] for name, value in drawn.items()}
+def simulations(feedback: Feedback, params: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Data sets from these values of the parameters. One run of a loop makes many."""
+    require_simulable(feedback.program)
+    simulator = Simulator(feedback.program, feedback)
+    count = _TOGETHER if len(feedback.sites) > _TOGETHER // 4 else 1
+    while True:
+        drawn = simulator.data({name: value.expand(count, *value.shape) for name, value in params.items()}, count)
+        yield from ({name: value[index] for name, value in drawn.items()} for index in range(count))
 
 
-def observing(program: Program, data: Mapping[str, Tensor]) -> Program:
-    """The model read with other values at its observed sites. What was missing stays missing."""
-    values = {}
-    for site in data_sites(program):
+def observing(feedback: Feedback, data: Mapping[str, Tensor]) -> Program:
+    """The model read with other values at its observed sites, and as their lags. What was missing stays missing."""
+    values, program = {}, feedback.program
+    for site in feedback.sites:
         value = data[site.name]
         values[site.name] = value if site.present is None else value.double().where(site.present, torch.nan)
-    model = poutine.condition(program.call.model, data=values)
-    return record(replace(program.call, model=model), program.reading)
+    call = feedback.call_with(feedback.fed(feedback.flat(values)))
+    return record(replace(call, model=poutine.condition(call.model, data=values)), program.reading)

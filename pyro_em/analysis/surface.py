@@ -12,6 +12,7 @@ from ..planning import Packing, Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.gradient_steps import gradient_of
 from ..program.sites import base_constraint
+from .weighting import is_lone_series
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
 LOWEST_LOG = -150.0  # as good as zero, yet second derivatives do not overflow
@@ -112,5 +113,6 @@ class Surface:
         return torch.cat(found)
 
     def pointwise(self, points: Tensor) -> Tensor:
-        """The log-likelihood of each row."""
-        return over_draws(self.plan, self.plan.pointwise, self.packing.unpack(points))
+        """The log-likelihood of each row, or of each step of a lone series."""
+        terms: Any = self.plan.one_step_ahead if is_lone_series(self.plan) else self.plan.pointwise
+        return over_draws(self.plan, terms, self.packing.unpack(points))

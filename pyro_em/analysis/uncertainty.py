@@ -18,7 +18,7 @@ from ..program.sites import base_constraint
 from .information import Information, observed_information
 from .refitting import climb_from, params_of
 from .surface import Surface, objective_at
-from .weighting import are_frequencies, cluster_codes, row_weights, scaled_site
+from .weighting import are_frequencies, cluster_codes, is_lone_series, row_weights, scaled_site
 
 MOST_COORDINATES = 3000  # the information is a dense matrix
 _SCORE_STEP = 0.01
@@ -125,9 +125,12 @@ class Uncertainty:
         """R, of shape (count, coordinates), for which RᵀR is the covariance of the unconstrained estimate."""
         if kind == "observed":
             return self.information.root
-        codes = None if clusters is None else cluster_codes(clusters, len(self.weights))
+        surface, weights = self.information.surface, self.weights
         with isolated(0):
-            return _sandwich(self.information, self.weights, codes)
+            if is_lone_series(self.plan):  # the scores of its one-step-ahead terms are uncorrelated
+                weights = weights * (surface.pointwise(surface.centre[None])[0].abs() > 1e-10)
+            codes = None if clusters is None else cluster_codes(clusters, len(weights))
+            return _sandwich(self.information, weights, codes)
 
     def errors(self, kind: str | None = None, clusters: Any = None) -> Errors:
         """By the delta method."""
@@ -196,7 +199,7 @@ def _sandwich(information: Information, weights: Tensor, clusters: Tensor | None
         clusters = None if clusters is None else clusters[used].unique(return_inverse=True)[1]
         counts = weights.new_ones(len(counts) if clusters is None else int(clusters.max()) + 1)
     if (units := float(counts.sum())) < 2:
-        raise ValueError("sandwich errors need at least two independent rows; use kind='observed' for one series")
+        raise ValueError("sandwich errors need at least two independent rows; use kind='observed'")
 
     # Independent scores may be pooled under random signs: the sum of their squares keeps its expectation.
     pools = min(len(counts), MOST_SCORES // len(directions))

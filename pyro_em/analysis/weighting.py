@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..estimate import Estimate
+from ..planning import Plan
 from ..program import Program, record
 from .observations import data_sites
 
@@ -37,6 +38,11 @@ def written_out(program: Program, rows: Tensor) -> Program | None:
     except (RuntimeError, ValueError, IndexError):
         return None
     return longer if longer.rows == len(rows) and longer.row_plate is not None else None
+
+
+def is_lone_series(plan: Plan | None) -> bool:
+    """Whether the data is one chain, whose steps' one-step-ahead terms then stand in for rows."""
+    return plan is not None and plan.program.rows == 1 and plan.parts[0].unit.timeline is not None
 
 
 def scaled_site(program: Program) -> str | None:

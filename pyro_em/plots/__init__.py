@@ -3,5 +3,6 @@
 from .climb import history, lower_bound
 from .components import mixture, responsibilities
 from .encoder import posteriors
+from .series import states
 
-__all__ = ["history", "lower_bound", "mixture", "posteriors", "responsibilities"]
+__all__ = ["history", "lower_bound", "mixture", "posteriors", "responsibilities", "states"]

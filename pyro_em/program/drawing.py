@@ -3,20 +3,24 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.poutine import runtime
 from pyro.poutine.enum_messenger import EnumMessenger
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .casting import Casting
 from .run import Call, Reading, Run
 from .sites import Role, Site, support_of
+from .statements import append_dims, peel
+from .timeline import Timeline
 
 Pick = Callable[[Site], Tensor]
 
@@ -52,6 +56,71 @@ class Drawn(Run):
         whole = not site.value.is_floating_point() and support_of(site.distribution).is_discrete
         site.value = self.pick(site)
         return site.value.long() if whole else site.value  # the model may go on to index with it
+
+
+def hides_states(site: Site) -> bool:
+    """Whether the site is one of Pyro's HMMs, with a whole series as its value."""
+    return isinstance(site.distribution, dist.hmm.HiddenMarkovModel)
+
+
+def draw_series(site: Site, held: Tensor | None, known: Tensor | None) -> tuple[Tensor | None, Tensor]:
+    """The states and the observations of one of Pyro's HMMs. The states are `held` at the steps that are `known`."""
+    hmm = expanded(site)
+    if not isinstance(hmm, dist.DiscreteHMM):
+        return held, hmm.sample() if held is None else hmm._obs.left_condition(held).sample()
+    shape = (*hmm.batch_shape, hmm.duration, hmm.initial_logits.shape[-1])
+    bounds = hmm.transition_logits.softmax(-1).cumsum(-1)[..., :-1]
+    moves = (bounds <= torch.rand(*shape[:-1], 1, 1)).sum(-1).expand(shape)  # the next state, from each state
+    if held is not None:
+        moves = held[..., None].expand(shape) if known is None else held[..., None].where(known[..., None], moves)
+    first = dist.Categorical(logits=hmm.initial_logits.expand(*shape[:-2], -1)).sample()
+    states = dist.hmm._sequential_index(moves).take_along_dim(first[..., None, None], -1)
+    rank = hmm.observation_dist.event_dim
+    values = _with_float_arguments(hmm.observation_dist).expand(shape).sample()
+    return states[..., 0], values.take_along_dim(states[(..., *[None] * rank)], -1 - rank).squeeze(-1 - rank)
+
+
+@contextmanager
+def whole_variables(timelines: Iterable[Timeline]) -> Iterator[dict[str, list]]:
+    """Let posteriors answer for each latent of a loop at all its steps together. Gives their members, by that name."""
+    variables = [own for timeline in timelines for own in timeline.variables if not own.starts_early]
+    members = {f"{own.lags[0].name} onwards": own.members for own in variables}
+    for name, variable in zip(members, variables, strict=True):
+        variable.members = [(replace(variable.site, name=name), ...)]  # type: ignore[list-item]
+    try:
+        yield members
+    finally:
+        for variable, own in zip(variables, members.values(), strict=True):
+            variable.members = own
+
+
+class Unseen(Messenger):
+    """Leave out of the likelihood whatever is not in the `past`, which has flags over each site's first dimensions."""
+
+    def __init__(self, past: Mapping[str, Tensor], labels: Collection[str]) -> None:
+        super().__init__()
+        self.past, self.labels = past, labels
+
+    def _pyro_sample(self, msg: dict) -> None:
+        if (past := self.past.get(msg["name"])) is None:
+            return
+        fn, value = msg["fn"], msg["value"]
+        if msg["name"] in self.labels or isinstance(peel(fn, None, 0)[0], dist.hmm.HiddenMarkovModel):
+            rank = max(value.dim(), len(fn.batch_shape) + fn.event_dim)
+            msg["value"] = value.double().where(append_dims(past, rank - past.dim()), math.nan)
+        else:  # a gap would not do where the model goes on to use the value
+            past = append_dims(past, max(len(fn.batch_shape), value.dim() - fn.event_dim) - past.dim())
+            msg["mask"] = past if msg["mask"] is None else past & msg["mask"]
+
+
+class Unchecked(Casting):
+    """Casting that never looks at values, which `vmap` forbids. The data have been checked, and draws need not be."""
+
+    def _with_whole_gaps(self, tensor: Tensor) -> Tensor:
+        return tensor.nan_to_num() if tensor.is_floating_point() else tensor
+
+    def _as_index(self, item: Any) -> Any:
+        return item.long() if isinstance(item, Tensor) and item.is_floating_point() else item
 
 
 def value_shape(site: Site) -> tuple[int, ...]:
@@ -135,4 +204,6 @@ class FreshNoise(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if getattr(func, "__name__", "") in self.FILLS:
             args = (args[0] + self.zero.to(args[0].dtype), *args[1:])
+        elif func is torch.binomial:  # it sizes its result by the counts alone
+            args = (args[0] + torch.zeros_like(args[1]), *args[1:])
         return func(*args, **(kwargs or {}))

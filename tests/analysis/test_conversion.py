@@ -278,10 +278,9 @@ def test_a_plate_named_like_a_variable_loses_nothing():
     assert data.observed_data["x"].values.tolist() == [1, 2, 3] and list(data.posterior.data_vars) == ["draw_"]
 
 
-def test_a_series_of_unstated_length_converts_without_predictions():
-    with pytest.warns(FitWarning, match="`duration=`"):
-        data = fit(chain, two_groups(80), False).to_arviz(50)
-    assert data.observed_data["x"].shape == (80,) and "posterior_predictive" not in groups(data)
+def test_a_series_of_unstated_length_is_predicted_at_that_of_its_data():
+    data = fit(chain, two_groups(80), False).to_arviz(50)
+    assert data.observed_data["x"].shape == (80,) and data.posterior_predictive["x"].shape == (1, 50, 80)
 
 
 def test_partly_known_labels_and_masks():

@@ -9,6 +9,7 @@ from sklearn.mixture import GaussianMixture
 from subjects import DAYS, DEATHS, chain, faithful, fit, normals, one_normal, poissons, two_groups
 
 from pyro_em import FitWarning, IntractableError, compare, likelihood_ratio_test
+from pyro_em.analysis.feedback import Feedback
 from pyro_em.analysis.refitting import observing
 from pyro_em.program import isolated
 
@@ -77,7 +78,9 @@ def test_frequencies_are_simulated_row_by_row():
 
 def test_simulated_data_keep_the_gaps():
     with isolated(0):
-        program = observing(fit(one_normal, [1.0, np.nan, 3.0])._estimate.program, {"y": torch.tensor([7.0, 8.0, 9.0])})
+        program = observing(
+            Feedback(fit(one_normal, [1.0, np.nan, 3.0])._estimate.program), {"y": torch.tensor([7.0, 8.0, 9.0])}
+        )
     assert program.sites[0].value[program.sites[0].present].tolist() == [7, 9]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import constraints
 
 import pyro_em
-from pyro_em.analysis.simulation import simulate
+from pyro_em.analysis.simulator import Simulator
 from pyro_em.program import Call, record
 
 pytestmark = pytest.mark.usefixtures("float64")
@@ -85,7 +85,7 @@ def test_each_draw_has_its_own_parameters_and_its_own_noise(branching):
             pyro.sample("x", dist.MultivariateNormal(mean + z, 3 * torch.eye(2)), obs=x)
 
     means = 10.0 * torch.arange(100)[:, None].expand(100, 2)
-    noise = simulate(record(Call(model, (torch.zeros(50, 2),))), {"mean": means})["x"] - means[:, None]
+    noise = Simulator(record(Call(model, (torch.zeros(50, 2),)))).data({"mean": means})["x"] - means[:, None]
     assert noise.shape == (100, 50, 2) and abs(noise.mean()) < 0.1
     assert noise.var(0).mean().item() == pytest.approx(4, abs=0.25)
 
@@ -96,7 +96,7 @@ def test_later_sites_see_the_new_observations():
             first = pyro.sample("x", dist.Normal(pyro.param("mean", torch.tensor(0.0)), 1.0), obs=x)
             pyro.sample("y", dist.Normal(first, 1e-3), obs=y)
 
-    drawn = simulate(record(Call(model, (torch.zeros(9), torch.zeros(9)))), {"mean": torch.tensor([5.0, 9.0])})
+    drawn = Simulator(record(Call(model, (torch.zeros(9), torch.zeros(9))))).data({"mean": torch.tensor([5.0, 9.0])})
     torch.testing.assert_close(drawn["y"], drawn["x"], atol=0.01, rtol=0)
 
 

@@ -1,0 +1,98 @@
+"""A series over its hidden states."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..analysis.feedback import Feedback
+from ..analysis.naming import plain_labels
+from ..analysis.threads import Thread, threads_of
+from ..estimate import Estimate
+from ..program import isolated
+from ..result import Fit
+from .common import Axes, axes, literal
+
+_MOST_STEPS = 4000  # with a shade of their own
+
+
+def states(
+    fit: Fit, series: int = 0, *, latent: str | None = None, filtered: bool = False, ax: Axes | None = None
+) -> Axes:
+    """The observations of one series, over bands as high as each state's probability, smoothed or `filtered`.
+
+    A continuous state is drawn as its mean, with two deviations on either side.
+    """
+    estimate = fit._estimate
+    with isolated(0):
+        threads = threads_of(estimate.program, estimate.plan)
+        feedback = Feedback(estimate.program, threads)
+        marginals = (fit.filtered if filtered else fit.posterior)(stacked=True)
+        hidden = {thread.name: thread for thread in threads if thread.name in marginals}
+        if (name := next(iter(hidden), None) if latent is None else latent) not in hidden:
+            raise ValueError(
+                f"`states` draws a latent of a chain, named by `latent=`; there are {list(hidden) or 'none'}"
+            )
+        thread, marginal = hidden[name], marginals[name]
+        seen = next(
+            own for own in threads if own.timeline is thread.timeline and own.members[0].name in feedback.numbers
+        )
+        data = _one(seen, seen.stack(feedback.by_site(feedback.data)), series)
+        steps = int((~data.isnan()).any(1).cumsum(0).argmax()) + 1
+        time = _time(estimate, feedback, seen)[:steps]
+    ax = axes(ax)
+    if marginal.has_enumerate_support:
+        values = marginal.enumerate_support(expand=False)
+        shares = torch.stack([marginal.log_prob(value).exp() for value in values], thread.axis + 1)
+        _bands(ax, time, _one(thread, shares, series)[:steps], "state" if thread is seen else thread.name)
+    else:
+        means, spreads = (_one(thread, own, series)[:steps].T for own in (marginal.mean, 2 * marginal.stddev))
+        for index, (mean, spread) in enumerate(zip(means, spreads, strict=True)):
+            label = ("state" if thread is seen else literal(thread.name)) + f"[{index}]" * (len(means) > 1)
+            ax.plot(time, mean, color=f"C{index}", label=label)
+            ax.fill_between(time, mean - spread, mean + spread, color=f"C{index}", alpha=0.25, linewidth=0)
+    ax.plot(time, data[:steps], color="black", linewidth=0.9)
+    ax.set(xlabel="time", ylabel=literal(seen.name))
+    ax.margins(x=0)
+    ax.legend(loc="upper right", framealpha=0.9)
+    return ax
+
+
+def _one(thread: Thread, values: Tensor, series: int) -> Tensor:
+    """One series of a stacked array, as (steps, columns)."""
+    count = math.prod(values.shape[: thread.axis])
+    if not 0 <= series < count:
+        raise ValueError(f"series={series!r}: give a position among the {count} series")
+    return values.reshape(count, thread.length, -1)[series]
+
+
+def _time(estimate: Estimate, feedback: Feedback, thread: Thread) -> np.ndarray:
+    """A pandas index of numbers or dates, or else the positions in the data."""
+    for name, (own, axis, offset) in feedback.sources.items():
+        if own is thread:
+            labels = plain_labels(estimate.labels[name][axis]) if name in estimate.labels else np.array([""])
+            usable = labels.dtype.kind != "U"
+            return labels[offset : offset + thread.length] if usable else offset + np.arange(thread.length)
+    return np.arange(thread.length)
+
+
+def _bands(ax: Axes, time: np.ndarray, shares: Tensor, name: str) -> None:
+    width = -(-len(shares) // _MOST_STEPS)
+    edges = torch.nn.functional.avg_pool1d(torch.nn.functional.pad(shares, (1, 0)).cumsum(1).T, width, ceil_mode=True)
+    for state in range(shares.shape[1]):
+        style = {"color": f"C{state}", "alpha": 0.35, "linewidth": 0, "transform": ax.get_xaxis_transform()}
+        ax.fill_between(
+            time[::width], *edges[state : state + 2], step="mid", label=f"{literal(name)} = {state}", **style
+        )
+    ax.secondary_yaxis("right", (lambda y: _share(ax, y), lambda p: _height(ax, p))).set_ylabel("probability")
+
+
+def _share(ax: Axes, height: np.ndarray) -> np.ndarray:
+    low, high = ax.get_ylim()
+    return (height - low) / (high - low)
+
+
+def _height(ax: Axes, share: np.ndarray) -> np.ndarray:
+    low, high = ax.get_ylim()
+    return low + share * (high - low)
