@@ -45,9 +45,7 @@ def main() -> None:
     print(f"A short wait is followed by a long one {fit.params['moves'][short, 1 - short]:.0%} of the time.")
     ahead = fit.forecast(3, draws=4000, seed=0)
     for step, (draws, shares) in enumerate(zip(ahead.observations["wait"].T, ahead.states["wait"].probs, strict=True)):
-        print(
-            f"Wait {step + 1} from now: {draws.mean():.0f} minutes on average, short with probability {shares[short]:.2f}."
-        )
+        print(f"Wait {step + 1}: {draws.mean():.0f} minutes on average, short with probability {shares[short]:.2f}.")
 
     figure = Figure(figsize=(13, 4), layout="constrained")
     ax = pyro_em.plots.states(fit, ax=figure.subplots())

@@ -157,7 +157,7 @@ def test_thinned_rows_show_classes_that_alternate(ax):
 
 
 def test_states_are_bands_as_high_as_their_probabilities(ax):
-    y = pd.Series(X[:12], pd.RangeIndex(1990, 2002))
+    y = pd.Series(np.tile([1.0, 2, 3, 11, 12, 13], 2), pd.RangeIndex(1990, 2002))
     found = fit(hmm.model, y)
     plots.states(found, ax=ax)
     assert_allclose(ax.lines[0].get_xydata(), np.c_[y.index, y])

@@ -45,12 +45,16 @@ class Feedback:
     def __init__(
         self, program: Program, threads: Sequence[Thread] | None = None, copies: Sequence[Copy] | None = None
     ) -> None:
-        self.program, self.sites, self.arguments = program, data_sites(program), arguments(program)
+        self.program, self.sites = program, data_sites(program)
         self.threads = threads_of(program) if threads is None else threads
         self._copies = copies
         self.sizes = [math.prod(full_shape(site)) for site in self.sites]
         looped = len({site.statement for site in self.sites}) < len(self.sites)
         self.in_series = bool(self.threads) or looped or any(map(hides_states, self.sites))
+
+    @cached_property
+    def arguments(self) -> dict[str, Tensor]:
+        return arguments(self.program)
 
     def flat(self, values: Mapping[str, Tensor], lead: int = 0) -> Tensor:
         """Values by site, as one vector after `lead` dimensions."""
@@ -233,7 +237,7 @@ class Feedback:
 
     def call_with(self, changed: Mapping[str, Tensor]) -> Call:
         """The program's call, with other values for some of its tensors."""
-        return with_arguments(self.program, changed.get)
+        return with_arguments(self.program, changed.get) if changed else self.program.call
 
 
 def by_column(item: Tensor, axis: int) -> Tensor:

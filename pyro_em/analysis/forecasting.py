@@ -14,7 +14,7 @@ from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import make_plan
 from ..program import Call, Program, Role, isolated, record
-from ..program.drawing import Unseen, hides_states
+from ..program.drawing import Unseen, hides_states, under
 from ..program.sites import holdings
 from ..program.statements import append_dims
 from .feedback import Feedback
@@ -73,7 +73,7 @@ class _Ahead:
         self.past = {name: own for thread in self.threads for name, own in self._past(thread).items()}
         hidden = {site.name: self.past[site.name] for site in self.feedback.sites if site.name in self.past}
         labels = {site.name for site in self.feedback.sites if site.label is not None}
-        unseen = record(replace(call, model=Unseen(hidden, labels)(call.model)), reading)
+        unseen = record(under(Unseen(hidden, labels), call), reading)
         self.posterior = make_plan(unseen).posterior(params)
         marginals = stacked(self.threads, self.posterior.marginals())
         self.states = {

@@ -44,8 +44,11 @@ def latent_draws(estimate: Estimate, program: Program, params: Params, count: in
     assert plan is not None
     if not params:
         return plan.posterior(estimate.params).draw(count)
-    with whole_variables(unit.timeline for unit in plan.view.units if unit.timeline) as members:
-        drawn = [plan.posterior_at(theta[None]).draw(1) for theta in plan.encode(params)]
+    timelines, drawn = [unit.timeline for unit in plan.view.units if unit.timeline], []
+    for theta in plan.encode(params):
+        posterior = plan.posterior_at(theta[None])
+        with whole_variables(timelines) as members:
+            drawn.append(posterior.draw(1))
     found = {name: torch.cat([some[name] for some in drawn]) for name in drawn[0]}
     for name, own in members.items():
         whole = found.pop(name)

@@ -13,6 +13,7 @@ from ..families.base import AT_FLOOR
 from ..planning import Plan
 from ..planning.newton import Newton
 from ..program import Program, record
+from ..program.drawing import under
 from .feedback import Feedback
 from .observations import require_simulable
 from .simulator import Simulator
@@ -69,4 +70,4 @@ def observing(feedback: Feedback, data: Mapping[str, Tensor]) -> Program:
         value = data[site.name]
         values[site.name] = value if site.present is None else value.double().where(site.present, torch.nan)
     call = feedback.call_with(feedback.fed(feedback.flat(values)))
-    return record(replace(call, model=poutine.condition(call.model, data=values)), program.reading)
+    return record(under(poutine.condition(data=values), call), program.reading)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 import pyro.distributions as dist
@@ -92,6 +93,17 @@ def whole_variables(timelines: Iterable[Timeline]) -> Iterator[dict[str, list]]:
     finally:
         for variable, own in zip(variables, members.values(), strict=True):
             variable.members = own
+
+
+def under(handler: Messenger, call: Call) -> Call:
+    """The call under an effect handler, with the model's signature, which Pyro's own wrapper loses."""
+
+    @wraps(call.model.forward if isinstance(call.model, torch.nn.Module) else call.model)
+    def model(*args: Any, **kwargs: Any) -> Any:
+        with handler:
+            return call.model(*args, **kwargs)
+
+    return replace(call, model=model)
 
 
 class Unseen(Messenger):

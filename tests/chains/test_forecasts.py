@@ -79,7 +79,7 @@ def test_predictions_and_refits_see_their_own_lags(name):
     model, *args = WORDINGS[name]
     fixed = pyro_em.fit(model, *args, starts=1, fixed=["a", "b", "moves"])  # it finds a deviation of about 8
     data = fixed.to_arviz(20, "bootstrap", progress=False)
-    assert data.posterior.sd.mean() == pytest.approx(fixed.params["sd"], rel=0.12)
+    assert float(data.posterior.sd.mean()) == pytest.approx(float(fixed.params["sd"]), rel=0.12)
     assert abs(data.posterior_predictive.y[..., -10:].mean()) < 5  # and 12 with the observed lags
 
 
