@@ -1,8 +1,5 @@
 """Pieces that several of the pairs share."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-
 import pyro
 import pyro.distributions as dist
 import torch
@@ -58,35 +55,9 @@ def products(x: Tensor) -> Tensor:
     return torch.cat([x, x[:, left] * x[:, right]], 1)
 
 
-def _series(y: Tensor) -> AbstractContextManager:
-    return pyro.plate("series", len(y)) if y.dim() > 1 else nullcontext()
-
-
-def chain_of_states(y: Tensor, states: int) -> Iterator[tuple[int, Tensor]]:
-    """Each step of y (steps,) or (series, steps), and its state. The parameters are "start" and "moves"."""
-    probs = pyro.param("start", torch.ones(states) / states, constraint=constraints.simplex)
+def chain(emission: dist.Distribution) -> dist.DiscreteHMM:
+    """A series from emissions with the states last. "start" is for the state one step before the first observation."""
+    states = emission.batch_shape[-1]
+    start = pyro.param("start", torch.ones(states) / states, constraint=constraints.simplex)
     moves = pyro.param("moves", 0.8 * torch.eye(states) + 0.2 / states, constraint=constraints.simplex)
-    with _series(y):
-        for t in pyro.markov(range(y.shape[-1])):
-            state = pyro.sample(f"state_{t}", dist.Categorical(probs))
-            yield t, state
-            probs = moves[state]
-
-
-def follow(data: Tensor, states: int) -> None:
-    """Draw the states forwards, each given the one before and a message from the data (..., steps, columns) ahead."""
-    features = products(data.flatten(0, -2)).nan_to_num()
-    slopes = pyro.param("guide_slopes", lambda: torch.zeros(features.shape[1], states))
-    offsets = pyro.param("guide_offsets", lambda: torch.zeros(states))
-    evidence = (features @ slopes + offsets).view(*data.shape[:-1], states) * ~data.isnan().any(-1, keepdim=True)
-    prior = pyro.param("guide_start", lambda: torch.zeros(states))
-    moves = pyro.param("guide_moves", lambda: 2 * torch.eye(states)).log_softmax(-1)
-    ahead = list(evidence.unbind(-2))
-    for t in range(len(ahead) - 1, 0, -1):
-        ahead[t - 1] = ahead[t - 1] + (moves + ahead[t][..., None, :]).logsumexp(-1)
-    with _series(data[..., 0]):
-        for t in pyro.markov(range(len(ahead))):
-            state = pyro.sample(
-                f"state_{t}", dist.Categorical(logits=prior + ahead[t]), infer={"enumerate": "parallel"}
-            )
-            prior = moves[state]
+    return dist.DiscreteHMM(start.log(), moves.log(), emission)

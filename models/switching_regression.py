@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ._parts import chain_of_states, deviation, follow, spread_rows
+from ._parts import chain, deviation, spread_rows
 
 
 def model(x: Tensor, y: Tensor, states: int = 2) -> None:
@@ -17,10 +17,8 @@ def model(x: Tensor, y: Tensor, states: int = 2) -> None:
     intercept = pyro.param("intercept", lambda: spread_rows(y, states))
     slopes = pyro.param("slopes", torch.zeros(states, x.shape[1]))
     sd = pyro.param("sd", lambda: deviation(y).repeat(states), constraint=constraints.positive)
-    for t, state in chain_of_states(y, states):
-        pyro.sample(f"y_{t}", dist.Normal(intercept[state] + (slopes[state] * x[t]).sum(-1), sd[state]), obs=y[t])
+    pyro.sample("y", chain(dist.Normal(intercept + x @ slopes.T, sd)), obs=y)
 
 
 def guide(x: Tensor, y: Tensor, states: int = 2) -> None:
-    """Each step's evidence is quadratic in x and y, as the true posterior's is."""
-    follow(torch.cat([x, y[:, None]], 1), states)
+    """Nothing is left to draw: `DiscreteHMM` sums its states out, so the ELBO is the log-likelihood."""

@@ -22,8 +22,7 @@ def simulated():
     answers = torch.bernoulli(torch.tensor([0.1, 0.85])[z, None].expand(-1, 6))
     leaning = torch.bernoulli((1.5 * x[:, 0]).sigmoid()).long()
     counts = torch.poisson((1 + 0.5 * x[:, 0]).exp()) * torch.bernoulli(torch.full((rows,), 0.7))
-    regime = (torch.arange(20) // 5 % 2).float()
-    runs, push = (torch.arange(240).view(20, 12) // 5 % 2).float(), 4 * torch.arange(20.0)[:, None].sin()
+    regime = torch.arange(rows) // 15 % 2
     return {
         "heights": ((170 + 4 * two_clusters(rows),), "mean", [162.0, 178.0]),
         "gaussian_mixture": ((two_clusters(rows, 2),), "locs", [[-2.0, -2.0], [2.0, 2.0]]),
@@ -41,9 +40,9 @@ def simulated():
             [[-1.0], [1.0]],
         ),
         "zero_inflated": ((torch.cat([torch.ones(rows, 1), x], 1), counts), "count_coef", [1.0, 0.5]),
-        "hmm": ((5 * runs + 0.5 * torch.randn(20, 12),), "locs", [0.0, 5.0]),
+        "hmm": (((5 * regime + 0.5 * torch.randn(rows)).view(6, -1),), "locs", [0.0, 5.0]),
         "switching_regression": (
-            (push, 8 * regime + (2 * regime - 1) * push[:, 0] + 0.4 * torch.randn(20)),
+            (x, 4.0 * regime + (2 * regime - 1) * x[:, 0] + 0.5 * torch.randn(rows)),
             "slopes",
             [[-1.0], [1.0]],
         ),

@@ -161,7 +161,7 @@ def test_states_are_bands_as_high_as_their_probabilities(ax):
     found = fit(hmm.model, y)
     plots.states(found, ax=ax)
     assert_allclose(ax.lines[0].get_xydata(), np.c_[y.index, y])
-    first = found.posterior(stacked=True)["state"].probs[:, 0]
+    first = found.posterior()["y"].probs[:, 0]
     band = ax.collections[0].get_paths()[0]
     assert band.contains_points(np.c_[y.index, np.full(12, 0.5)][1:-1]).tolist() == (first > 0.5)[1:-1].tolist()
     with pytest.raises(ValueError, match="among the 1 series"):

@@ -132,7 +132,7 @@ def test_a_long_series_is_forecast_from_its_end_even_with_a_trend(slope):
     ahead = found.forecast(1, seed=0)
     shares = found.filtered()["y"].probs[-1] @ found.params["moves"]
     assert_allclose(ahead.states["y"].probs[0], shares)
-    assert ahead.observations["y"].mean() == pytest.approx(shares @ found.params["loc"] + 1000 * slope, abs=0.15)
+    assert_allclose(ahead.observations["y"].mean(), shares @ found.params["loc"] + 1000 * slope, atol=0.15)
 
 
 def test_a_class_of_a_series_and_a_second_lag_carry_into_the_future():
