@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,12 +17,15 @@ from ..program.modules import Buffers, module_mode
 from ..program.scope import unhandled
 from . import importance
 from .answers import Answers
+from .chain import ChainPair
+from .chain_answers import ChainAnswers
 from .gaps import drawing_gaps
 from .guide import MODE, AmortizedGuide, point_masses
 from .layout import Layout
 from .pair import Pair
 from .probing import find_batcher, modules_of, splits
 from .proposals import propose
+from .steps import StepEncoder
 from .trainer import Trainer
 
 
@@ -36,13 +39,14 @@ class Approximation:
     def __init__(
         self,
         program: Program,
-        guide: Callable[..., Any],
+        guide: Callable[..., Any] | ChainPair,
         params: Mapping[str, Tensor],
         values: Mapping[str, Tensor],
         buffers: Buffers,
         trained_on: str | None = None,
     ) -> None:
-        self.program, self.function, self.params, self.values, self.buffers = program, guide, params, values, buffers
+        self.program, self.params, self.values, self.buffers = program, params, values, buffers
+        self.function: Any = guide
         self._trained_on = trained_on or _digest(program.call)
         self._last: tuple[Program, Answers, Callable[..., Any]] | None = None
 
@@ -97,7 +101,8 @@ class Approximation:
         """Tensors and plain data from which `restore` makes this again."""
         automatic = self.function.state() if isinstance(self.function, AmortizedGuide) else None
         held = {"values": dict(self.values), "buffers": dict(self.buffers.values)}
-        return {**held, "automatic": automatic, "trained_on": self._trained_on}
+        chain = asdict(self.function.encoder) if isinstance(self.function, ChainPair) else None
+        return {**held, "automatic": automatic, "chain": chain, "trained_on": self._trained_on}
 
     @classmethod
     def restore(
@@ -106,6 +111,9 @@ class Approximation:
         """`guide` is needed if the fit had the user's own guide, or an automatic one with the user's encoder."""
         automatic = state["automatic"]
         with isolated(0):
+            if state["chain"] is not None:
+                chain = ChainPair(program, StepEncoder(**state["chain"]))
+                return cls(program, chain, params, state["values"], Buffers([], torch.float64), state["trained_on"])
             if guide is None and (automatic is None or automatic["custom"]):
                 raise ValueError("this fit was made with a guide or an encoder of your own: pass it again as `guide=`")
             if automatic is not None:
@@ -120,7 +128,13 @@ class Approximation:
         return cls(program, guide, params, state["values"], buffers, state["trained_on"])
 
     def _paired(self, program: Program) -> tuple[Answers, Callable[..., Any]]:
-        if self._last is None or self._last[0] is not program:
+        if self._last is not None and self._last[0] is program:
+            return self._last[1:]
+        if isinstance(self.function, ChainPair):
+            with torch.random.fork_rng(devices=[]):
+                chain = self.function if program is self.program else self.function.on(program)
+            self._last = program, ChainAnswers(chain, {**self.params, **self.values}), self.guide
+        else:
             layout = Layout(program)
             with torch.random.fork_rng(devices=[]):  # so that what is drawn next does not depend on this cache
                 if (self._is_amortized or _digest(program.call) == self._trained_on) and self._keeps_rows_apart:
@@ -175,7 +189,7 @@ class FittedGuide(Bound):
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         owner = self.approximation
         with owner.scope():
-            if isinstance(owner.function, AmortizedGuide):
+            if isinstance(owner.function, AmortizedGuide | ChainPair):
                 return self._run_automatic(Call(owner.program.call.model, args, kwargs))
             with unhandled(), isolated(0):
                 drawn = owner._training_pair.proposal.names
@@ -190,10 +204,13 @@ class FittedGuide(Bound):
             reading = replace(trained.reading, values=owner.params)
             program = owner._last[0] if same and owner._last else record(call, reading, roles, strict=False)
             answers, guide = owner._paired(program)
-        assert isinstance(guide, AmortizedGuide) and answers.pair.proposal.inputs is not None
-        inputs = answers.pair.proposal.inputs
+        if isinstance(answers, ChainAnswers):
+            draw = answers.sample_statements
+        else:
+            assert isinstance(guide, AmortizedGuide) and answers.pair.proposal.inputs is not None
+            draw = Bound(lambda: guide.draw_subsample(program, answers.pair.proposal.inputs), answers.values)
         with drawing_gaps(program, lambda: owner.model(*call.args, **call.kwargs)):
-            return point_masses(program) | Bound(lambda: guide.draw_subsample(program, inputs), answers.values)()
+            return point_masses(program) | draw()
 
 
 def _digest(call: Call) -> str:

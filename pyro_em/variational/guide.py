@@ -133,7 +133,7 @@ class AmortizedGuide(nn.Module):
 
     def draw_subsample(self, program: Program, inputs: Inputs) -> dict[str, Tensor]:
         """Draw the indices of the plates that the model subsamples, and then the latents of those rows."""
-        plates = _plates(program)
+        plates = subsampled_plates(program)
         rows = next((plates[name].indices for name in plates if name == self._row_plate(inputs)), None)
         return self.draw(inputs.take(rows, self.heads), plates)
 
@@ -142,7 +142,7 @@ class AmortizedGuide(nn.Module):
 
         def emit(head: Head, slot: Slot, q: Any) -> Tensor:
             infer = {"enumerate": "parallel"} if head.listed and enumerating() else {}
-            with _within(slot.site, plates or {}), pyro.poutine.scale(scale=slot.scale), ExitStack() as stack:
+            with within(slot.site, plates or {}), pyro.poutine.scale(scale=slot.scale), ExitStack() as stack:
                 if slot.mask is not None:
                     stack.enter_context(pyro.poutine.mask(mask=slot.mask))
                 return pyro.sample(head.name + UNOBSERVED * slot.site.split, q, infer=infer)
@@ -203,7 +203,7 @@ def point_masses(program: Program, skipped: Collection[str] = ()) -> dict[str, T
     for site in (site for site in program.sites if site.role is Role.MODE and site.name not in skipped):
         item = program.parameters[site.name]
         value = pyro.param(site.name + MODE, item.value.to(torch.get_default_dtype(), copy=True), item.constraint)
-        with _within(site, {}):
+        with within(site, {}):
             event_dim = site.event_rank + len(site.distribution.event_shape)
             values[site.name] = pyro.sample(site.name, dist.Delta(value, event_dim=event_dim))
     return values
@@ -226,7 +226,7 @@ def _equal(item: Any, other: Any) -> bool:
     return isinstance(item, int | float | str | None) and type(item) is type(other) and item == other
 
 
-def _plates(program: Program) -> dict[str, Any]:
+def subsampled_plates(program: Program) -> dict[str, Any]:
     """The plates that the model subsamples. The guide draws their indices, and Pyro replays them to the model."""
     dims = {plate.name: plate.dim for site in program.sites for plate in site.plates}
     rows = Layout(program).plate if program.subsample_sizes else None
@@ -237,7 +237,8 @@ def _plates(program: Program) -> dict[str, Any]:
 
 
 @contextmanager
-def _within(site: Site, plates: Mapping[str, Any]) -> Iterator[None]:
+def within(site: Site, plates: Mapping[str, Any]) -> Iterator[None]:
+    """The site's plates: those given, and otherwise new ones."""
     with ExitStack() as stack:
         for plate in site.plates:
             if plate.name:  # with no size, a plate leaves the model's own indices alone

@@ -74,22 +74,26 @@ class Head:
         shift, stretch, *below = numbers.split([size, size, self.width - 2 * size] if self.correlated else size, -1)
         centre, spread = self.centre.to(numbers.dtype), self.spread.to(numbers.dtype)
         loc, scale = torch.addcmul(centre, spread, shift), spread * (softplus(stretch) + 1e-6)
-        transforms: list[Any] = []
         if self.correlated:
             # Each entry leans on the noise of the earlier ones, in units of its own scale.
             lower = torch.eye(size * size, dtype=loc.dtype)[torch.ones(size, size).tril(-1).flatten() > 0]
             tril = (below[0] @ lower).unflatten(-1, (size, size)) + torch.eye(size, dtype=loc.dtype)
-            base = dist.MultivariateNormal(loc, scale_tril=scale.unsqueeze(-1) * tril)
-            transforms += (
-                [] if self.event == (size,) else [ReshapeTransform(torch.Size([size]), torch.Size(self.event))]
-            )
-        else:
-            kind = dist.LogNormal if support is constraints.positive else dist.Normal
-            shape = (*loc.shape[:-1], *self.event)
-            base = kind(loc.reshape(shape), scale.reshape(shape)).to_event(len(self.event))
-            support = constraints.real if kind is dist.LogNormal else support
-        transforms += [] if support is constraints.real else [biject_to(support).with_cache(1)]
-        return dist.TransformedDistribution(base, transforms) if transforms else base
+            scale = scale.unsqueeze(-1) * tril
+        return gaussian(loc, scale, self.correlated, self.event, support)
+
+
+def gaussian(loc: Tensor, scale: Tensor, correlated: bool, event: tuple[int, ...], support: Any) -> Any:
+    """A Gaussian over flat entries, in the event's shape and on the support. If `correlated`, `scale` is a factor."""
+    transforms: list[Any] = []
+    if correlated:
+        base = dist.MultivariateNormal(loc, scale_tril=scale)
+        transforms += [] if event == loc.shape[-1:] else [ReshapeTransform(loc.shape[-1:], torch.Size(event))]
+    else:
+        kind = dist.LogNormal if support is constraints.positive else dist.Normal
+        base = kind(*(part.reshape((*part.shape[:-1], *event)) for part in (loc, scale))).to_event(len(event))
+        support = constraints.real if kind is dist.LogNormal else support
+    transforms += [] if support is constraints.real else [biject_to(support).with_cache(1)]
+    return dist.TransformedDistribution(base, transforms) if transforms else base
 
 
 def _look_up(table: Tensor, context: Tensor | None) -> Tensor:

@@ -8,6 +8,9 @@ from ..errors import IntractableError
 from ..method import Options
 from ..planning import make_plan
 from ..program import rolled
+from ..program.modules import module_mode
+from ..program.templates import Irregular
+from .chain import ChainPair
 from .layout import Layout
 from .summed import SummedPair
 from .whole import WholePair
@@ -25,4 +28,7 @@ def whole_pair(layout: Layout, options: Options, by_turns: bool) -> WholePair | 
                 pair = SummedPair(make_plan(program, options.weights))
                 pair.require_finite_start()
                 return pair
+    elif not (program.summed or by_turns or program.tape.random) and rolled(program) is not program:
+        with suppress(Irregular), module_mode(False, program.call.model):
+            return ChainPair(program)
     return None

@@ -44,8 +44,8 @@ class SummedPair(WholePair):
         view = self.plan.view
         return self._simulator({**values, **{site.name: _any_value(view, site) for site in view.latents}})
 
-    def fitted(self, params: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], None]:
-        return params | self._with_zeros(params), None
+    def reported(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        return params | self._with_zeros(params)
 
     def collapsed(self, params: Mapping[str, Tensor]) -> list[str]:
         with torch.no_grad():

@@ -25,6 +25,7 @@ from .pair import Pair, Way
 from .probing import chunk_size, find_batcher, modules_of
 from .proposals import propose
 from .routes import whole_pair
+from .summed import SummedPair
 from .trainer import Trainer
 from .whole import WholePair
 
@@ -137,10 +138,12 @@ class _Training:
                 item.write(own[name])
         self.buffers.write()
         modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
+        guide: Any = self.guide
+        approximation = None
         if isinstance(self.pair, WholePair):
-            params, approximation = self.pair.fitted(params, own)
-        else:
-            approximation = Approximation(self.program, self.guide, params, own, Buffers(modules, torch.float64))
+            params, guide = self.pair.reported(params), self.pair
+        if not isinstance(self.pair, SummedPair):
+            approximation = Approximation(self.program, guide, params, own, Buffers(modules, torch.float64))
         converged, status = self._status()
         messages = [] if converged or self.called_off or self.options.tol == 0 else [f"not converged: {status}"]
         status += "; q is the exact posterior" * (approximation is None)
@@ -178,7 +181,8 @@ class _Training:
         def prepare() -> None:
             # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.
             classes = self.pair.grid.guided and not self.layout.network_weights and options.optim is None
-            if trainer.of_guide and (classes or searched is not None or trainer.by_turns):
+            chain = isinstance(self.pair, WholePair) and options.max_steps != 0
+            if trainer.of_guide and (classes or chain or searched is not None or trainer.by_turns):
                 trainer.fit_guide(2000 if searched is not None else 200, 10 * self._tol, 1)
 
         if searched is None and (options.starts or 1) > 1 and options.max_steps != 0:

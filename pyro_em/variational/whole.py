@@ -3,13 +3,15 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..program import Program, Replay, Site
+from ..program import Node, Program, Replay, Site
+from ..program.sites import holdings
 from ..program.templates import with_holdings
 from .grid import Factor, Grid, added
 from .layout import Layout
@@ -39,6 +41,11 @@ class RowTerms(Terms):
         parts = [[value for value in values if value.dim() == rank] for rank in (1, 0)]
         return Total(*(added(some) if some else None for some in parts))
 
+    def log_weights(self) -> Tensor:
+        rows = self.bound().rows
+        assert rows is not None
+        return rows
+
 
 class WholePair(Pair, ABC):
     """A pair whose `evaluate` gives `RowTerms`, without running the model."""
@@ -54,13 +61,42 @@ class WholePair(Pair, ABC):
     def simulated_score(self, values: Mapping[str, Tensor]) -> Tensor:
         """A log-density of simulated data, whose squared gradient estimates the Fisher information of one step."""
 
-    @abstractmethod
-    def fitted(self, params: dict[str, Tensor], own: dict[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
-        """The model's parameters as they are reported, and the learned posterior: None if it is the exact one."""
+    def reported(self, params: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The model's parameters as `evaluate` reads them."""
+        return params
 
     def collapsed(self, params: Mapping[str, Tensor]) -> list[str]:
         """Words for each spread that has shrunk onto single observations."""
         return []
+
+
+class Rebuilder:
+    """Some recorded sites at other parameters and latents."""
+
+    def __init__(self, program: Program, sites: Sequence[Site]) -> None:
+        self.sites = [replace(site, distribution=with_holdings(site.distribution, lambda _, t: t)) for site in sites]
+        held = [item for site in self.sites for item in (*holdings(site.distribution).values(), *_parts(site).values())]
+        self.nodes = {id(item): node for item in held if isinstance(node := program.value(item), Node)}
+        self.replay = Replay(list(self.nodes.values()))
+
+    def __call__(self, inputs: Mapping[str, Tensor]) -> list[Site]:
+        found = dict(zip(self.nodes, self.replay(inputs), strict=True))
+
+        def new(_: str, old: Any) -> Any:
+            return found[id(old)].expand(old.shape) if id(old) in found else old
+
+        return [
+            replace(
+                site,
+                distribution=with_holdings(site.distribution, new),
+                **{k: new(k, v) for k, v in _parts(site).items()},
+            )
+            for site in self.sites
+        ]
+
+
+def _parts(site: Site) -> dict[str, Any]:
+    return {"value": site.value, "mask": site.mask, "scale": site.scale}
 
 
 class Simulator:
@@ -70,26 +106,23 @@ class Simulator:
     """
 
     def __init__(self, program: Program, sites: Sequence[Site], steps: int, untimed: Collection[Site] = ()) -> None:
-        self.program, self.steps, self.untimed = program, steps, untimed
-        self.sites = [site for site in sites if not isinstance(site.distribution, dist.Unit)]
-        self.replays = [Replay(list(program.arguments(site).values())) for site in self.sites]
+        sites = [site for site in sites if not isinstance(site.distribution, dist.Unit)]
+        self.steps, self.untimed = steps, [site in untimed for site in sites]
+        self.rebuild = Rebuilder(program, [replace(site, value=None, mask=None, scale=1.0) for site in sites])  # type: ignore[arg-type]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        scores = [self._score(site, replay(inputs)) for site, replay in zip(self.sites, self.replays, strict=True)]
-        return added([torch.zeros(()), *scores]) / math.sqrt(self.steps)
+        return added([torch.zeros(()), *map(_score, self.rebuild(inputs), self.untimed)]) / math.sqrt(self.steps)
 
-    def _score(self, site: Site, found: Sequence[Tensor]) -> Tensor:
-        held = dict(zip(self.program.arguments(site), found, strict=True))
-        distribution = with_holdings(site.distribution, lambda path, old: held[path].expand(old.shape))
-        shape = list(site.shape)
-        if site.component is not None:  # every component is drawn
-            position = -1 - site.component_rank
-            shape.insert(len(shape) + 1 + position, distribution.batch_shape[position])
-        if site in self.untimed:
-            shape = list(distribution.batch_shape)
-        try:
-            distribution = distribution.expand(shape)
-            log_prob = distribution.log_prob(distribution.sample())
-        except (NotImplementedError, AssertionError):  # it has no sampler, so the limits on the units serve
-            return torch.zeros(())
-        return log_prob.sum() * math.sqrt(math.prod(site.shape) / math.prod(shape))
+
+def _score(site: Site, untimed: bool) -> Tensor:
+    distribution, shape = site.distribution, list(site.shape)
+    if untimed:
+        shape = list(distribution.batch_shape)
+    elif site.component is not None:  # every component is drawn
+        shape.insert(len(shape) - site.component_rank, distribution.batch_shape[-1 - site.component_rank])
+    try:
+        distribution = distribution.expand(shape)
+        log_prob = distribution.log_prob(distribution.sample())
+    except (NotImplementedError, AssertionError):  # it has no sampler, so the limits on the units serve
+        return torch.zeros(())
+    return log_prob.sum() * math.sqrt(math.prod(site.shape) / math.prod(shape))
