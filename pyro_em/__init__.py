@@ -7,7 +7,8 @@ from .em import ExactEM
 from .errors import FitInterrupted, FitWarning, IntractableError
 from .explaining import explain
 from .fitting import fit
-from .result import Fit, compare, likelihood_ratio_test, load
+from .result import Fit, compare, likelihood_ratio_test
+from .scaled import load
 
 if TYPE_CHECKING:
     from . import plots

@@ -20,10 +20,12 @@ class TextError(ValueError):
 def convert(value: Any, *, copy: bool = True) -> Any:
     """A tensor for anything array-like, also inside a dict, tuple or list; any other argument passes through.
 
-    With `copy=False` tensors come back as they are, and arrays share their memory where they can.
+    It is on the CPU. With `copy=False` tensors there come back as they are, and arrays share their memory if they can.
     """
     if isinstance(value, Tensor):
-        return value.detach().to(_wide(value), copy=True, memory_format=torch.contiguous_format) if copy else value
+        if not copy:
+            return value.cpu()
+        return value.detach().to("cpu", _wide(value), copy=True, memory_format=torch.contiguous_format)
     if type(value) is dict:
         return {key: item if isinstance(item, list) else convert(item, copy=copy) for key, item in value.items()}
     if is_pandas(value):
@@ -37,6 +39,27 @@ def convert(value: Any, *, copy: bool = True) -> Any:
     if type(value) in (tuple, list):
         return type(value)(item if isinstance(item, list) else convert(item, copy=copy) for item in value)
     return value
+
+
+def device_of(value: Any) -> torch.device | None:
+    """The accelerator of the first tensor that is on one, also inside a dict, tuple or list."""
+    if isinstance(value, Tensor):
+        return None if value.is_cpu else value.device
+    if type(value) is list and value and isinstance(value[0], numbers.Real):
+        return None
+    items = value.values() if type(value) is dict else value if type(value) in (tuple, list) else ()
+    return next(filter(None, map(device_of, items)), None)
+
+
+def checked_weights(weights: Tensor, places: Tensor | None = None) -> Tensor:
+    """Weights in float64, or an error that names the first bad one by its place in all the data."""
+    if (bad := ~(weights.isfinite() & (weights >= 0))).any():
+        row = int(bad.nonzero()[0, 0])
+        place = int(places[row]) if places is not None and places.shape == weights.shape else row
+        raise ValueError(
+            f"`weights` holds {weights[row].tolist()} in row {place}; a weight must be finite and at least 0"
+        )
+    return weights.double()
 
 
 def is_pandas(value: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pyro import poutine
@@ -19,6 +19,14 @@ from .program import MOST_STATES, Call, Program, Role, isolated, record
 from .program.loading import load_program, require_separate_rows, site_reducing_rows
 
 
+class Extent(NamedTuple):
+    """The size of data that was fitted a part at a time."""
+
+    rows: int
+    sample_size: float  # as BIC counts it
+    keywords_have_rows: bool
+
+
 @dataclass
 class Estimate:
     """The state behind a `Fit`."""
@@ -29,6 +37,7 @@ class Estimate:
     options: Options
     labels: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # pandas axes, by the argument's name
     known_plan: Plan | None = None
+    extent: Extent | None = None  # if `program` has only a sample of the training data
     _last: Planned | None = None
 
     @property

@@ -3,21 +3,22 @@
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .data import convert, is_pandas
-from .em import search
+from .checkpoints import Checkpoint
+from .data import convert, device_of, is_pandas
 from .errors import FitInterrupted, FitWarning
-from .estimate import Estimate
 from .method import Options
-from .planning import make_plan, require_fittable
 from .program import Program, Reading, isolated
-from .program.loading import load_program, require_separate_rows
+from .program.loading import load_program
+from .ranks import Ranks
 from .result import Fit
+from .running import Job
+from .scale import Source, Table
+from .scale.sources import is_too_large
+from .storage import FileName
 
 METHODS = {"em": "em", "vae": "vae", "svi": "vae", "variational_em": "variational_em"}
 
@@ -37,6 +38,9 @@ def fit(
     weights: Any = None,
     roles: Mapping[str, str] | None = None,
     batch_size: int | None = None,
+    batches: Iterable[Any] | None = None,
+    distributed: bool = False,
+    checkpoint: FileName | None = None,
     optim: Any = None,
     loss: Any = None,
     kl_warmup: int = 0,
@@ -50,6 +54,7 @@ def fit(
     Args:
         model: An ordinary Pyro model.
         *args: Its arguments. Arrays, lists of numbers, Series and DataFrames become tensors; others pass through.
+            Under EM a large NumPy memory map is read a part at a time.
         inference: "em" for exact EM, "vae" (or "svi") for SVI with an amortized guide, or "variational_em".
         guide: The guide for SVI, built from the model when absent. EM sets it aside.
         model_kwargs: Keyword arguments for the model and the guide.
@@ -61,7 +66,10 @@ def fit(
         fixed: Names of parameters to hold at their starting values.
         weights: A frequency weight for each row.
         roles: Site name to "mode" or "integrate", for a continuous latent.
-        batch_size: Rows in a minibatch, under SVI.
+        batch_size: Rows in a minibatch. EM takes stepwise updates on minibatches first, and ends with full passes.
+        batches: The data as tuples of the model's arguments, in place of `args`. It is iterated once for each pass.
+        distributed: Each rank of `torch.distributed` makes this call, with its own shard of the rows.
+        checkpoint: A file in which the fit is kept as it runs. If it exists, the fit goes on from there.
         optim: A Pyro optimiser, under SVI.
         loss: A Pyro ELBO, under SVI.
         kl_warmup: Steps over which the prior term's weight rises to 1, under SVI.
@@ -98,28 +106,61 @@ def fit(
     values = {name: torch.as_tensor(convert(value), dtype=torch.float64) for name, value in given.items()}
     reading = Reading(values=values, fixed=frozenset([fixed] if isinstance(fixed, str) else fixed))
 
+    dtype, ranks, device = torch.get_default_dtype(), Ranks(distributed), device_of((args, dict(model_kwargs)))
+    if device is not None and inference != "em":
+        raise ValueError(f"inference={inference!r} runs on the CPU only; move the data and the networks with `.cpu()`")
+    _check_agreement(ranks, inference, options, reading, checkpoint is None)
+
     with isolated(seed):
-        program = load_program(model, args, model_kwargs, reading, roles)
+        job = Job(inference, options, None if checkpoint is None else Checkpoint(checkpoint, inference, ranks), device)
+        table = None
+        if batches is not None or ranks.size > 1 or (inference == "em" and is_too_large((args, dict(model_kwargs)))):
+            source = ranks.own(lambda: _source(args, model_kwargs, batches, weights, dtype, job, ranks))
+            table = Table(model, source, reading, roles, ranks)
+        program = load_program(model, args, model_kwargs, reading, roles) if table is None else table.program
         _check_names(program, fixed=reading.fixed, init=() if isinstance(init, Fit) else values)
-        options = replace(options, weights=None if weights is None else _row_weights(weights, program))
-        if inference == "em":
-            require_fittable(program)
-            plan = make_plan(program, options.weights)
-            outcome = search(plan, options)
+        if table is None:
+            result = job.in_memory(program, weights, _labels(program, args, model_kwargs))
         else:
-            from .variational import train
+            result = job.in_memory(table.whole(), None, {}) if table.fits_in_memory else job.by_parts(table)
 
-            plan, outcome = None, train(program, inference, options)
-        for name, parameter in program.parameters.items():
-            if isinstance(parameter.leaf, torch.nn.Parameter):
-                parameter.write(outcome.params[name])
-
-    result = Fit(Estimate(program, outcome, inference, options, _labels(program, args, model_kwargs), plan))
+    outcome = result._estimate.outcome
     if outcome.interrupted:
         raise FitInterrupted(result)
     for message in outcome.warnings:
         warnings.warn(message, FitWarning, stacklevel=2)
     return result
+
+
+def _source(
+    args: tuple, kwargs: Mapping[str, Any], batches: Any, weights: Any, dtype: torch.dtype, job: Job, ranks: Ranks
+) -> Source:
+    source = Source(args, kwargs, batches, weights, dtype)
+    if source.one_shot:
+        if job.options.batch_size is None or ranks.size > 1:
+            raise ValueError(
+                f"`batches` is a {type(batches).__name__}, which can be read only once, and the fit needs many passes. "
+                "Give a list, a DataLoader or an object whose `__iter__` starts afresh"
+                + "; or give `batch_size`, for one pass of online EM"
+                * (ranks.size == 1)
+            )
+        source.keep_head()
+    return source
+
+
+def _check_agreement(ranks: Ranks, inference: str, options: Options, reading: Reading, unkept: bool) -> None:
+    """Ranks that were told different things would take different steps, and wait for each other in vain."""
+    names = "starts", "max_steps", "tol", "accelerate", "batch_size", "kl_warmup"
+    told = {name: getattr(options, name) for name in names}
+    told |= {
+        "inference": inference,
+        "fixed": sorted(reading.fixed),
+        "init": sorted(reading.values),
+        "checkpoint": unkept,
+    }
+    for rank, theirs in enumerate(found := ranks.share(lambda: told)):
+        if differing := [name for name in told if theirs[name] != found[0][name]]:
+            raise ValueError(f"rank 0 and rank {rank} were given different `{differing[0]}`; give all the same options")
 
 
 def _check_numbers(**options: Any) -> None:
@@ -135,21 +176,6 @@ def _check_names(program: Program, **options: Iterable[str]) -> None:
             raise ValueError(
                 f"`{option}` names {unknown[0]!r}, but the model's parameters are {list(program.parameters)}"
             )
-
-
-def _row_weights(given: Any, program: Program) -> Tensor:
-    weights = torch.as_tensor(convert(given), dtype=torch.float64)
-    if weights.shape != (program.rows,):
-        raise ValueError(
-            f"`weights` has shape {tuple(weights.shape)}, but the model has {program.rows} independent rows"
-        )
-    if (bad := ~(weights.isfinite() & (weights >= 0))).any():
-        row = int(bad.nonzero()[0])
-        raise ValueError(f"`weights` holds {weights[row].item()} in row {row}; a weight must be finite and at least 0")
-    if not weights.any():
-        raise ValueError("`weights` is 0 in every row, so there is nothing to fit")
-    require_separate_rows(program, None, "weighting them")
-    return weights
 
 
 def _labels(program: Program, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:

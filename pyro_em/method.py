@@ -37,3 +37,4 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     interrupted: bool = False
     approximation: Any = None  # a `variational.Approximation`, where the posterior was learned
+    log_likelihood: float | None = None  # of all the data, where the method knows it

@@ -16,7 +16,7 @@ from torch import Tensor
 from .analysis.groups import fitted_modules
 from .analysis.naming import plain_labels
 from .analysis.uncertainty import network_weights
-from .estimate import Estimate
+from .estimate import Estimate, Extent
 from .method import Options, Outcome
 from .program import MOST_STATES, Program, Reading, Role, isolated
 from .program.loading import load_program
@@ -28,15 +28,24 @@ _ROLES = {Role.MODE: "mode", Role.INTEGRATED: "integrate"}
 FileName = str | os.PathLike
 
 
-def save(estimate: Estimate, path: FileName) -> None:
-    """Write beside the target and then rename, so that a failure leaves any earlier file whole."""
+def target_of(path: FileName) -> Path:
+    """The file that `save` would write, if it can."""
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {os.fspath(path)!r}: the folder {str(target.parent)!r} does not exist")
     if target.exists() and not target.is_file():
         raise ValueError(f"cannot save to {os.fspath(path)!r}: it exists and is not a plain file; give a file's name")
+    return target
+
+
+def save(estimate: Estimate, path: FileName, resume: Mapping[str, Any] | None = None) -> None:
+    """Write beside the target and then rename, so that a failure leaves any earlier file whole.
+
+    `resume` is what a checkpoint's method needs to go on.
+    """
+    target = target_of(path)
     with isolated(0):
-        contents = _contents(estimate)
+        contents = _contents(estimate) | {"resume": _plain(resume)}
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
@@ -77,6 +86,8 @@ def _contents(estimate: Estimate) -> dict[str, Any]:
             "converged": outcome.converged,
             "status": outcome.status,
             "history": outcome.history(),
+            "log_likelihood": outcome.log_likelihood,
+            "extent": estimate.extent and tuple(estimate.extent),
             "approximation": None if outcome.approximation is None else outcome.approximation.state(),
             "structure": _structure(program),
             "densities": _densities(estimate),
@@ -133,7 +144,7 @@ def load(
     """The estimate in a file. Any arguments given take the place of those saved."""
     if not callable(model):
         raise TypeError(f"`model` is a {type(model).__name__}; give the function that was fitted")
-    saved, name = _read(path), os.fspath(path)
+    saved, name = read(path), os.fspath(path)
     args, kwargs = _arguments(saved, args, kwargs or {})
     wrong = f"{name!r} holds a fit of another model" + ", or of other arguments" * bool(saved["omitted"])
     with isolated(0):
@@ -157,7 +168,8 @@ def load(
     return estimate
 
 
-def _read(path: FileName) -> dict[str, Any]:
+def read(path: FileName) -> dict[str, Any]:
+    """The contents of a file that `save` wrote."""
     name = os.fspath(path)
     with open(path, "rb") as file:
         try:
@@ -191,7 +203,13 @@ def _arguments(saved: Mapping[str, Any], args: tuple, kwargs: Mapping[str, Any])
 
 def _estimate(saved: Mapping[str, Any], program: Program, guide: Any) -> Estimate:
     history = saved["history"]
-    outcome = Outcome(saved["params"], saved["converged"], saved["status"], lambda: history)
+    outcome = Outcome(
+        saved["params"],
+        saved["converged"],
+        saved["status"],
+        lambda: history,
+        log_likelihood=saved.get("log_likelihood"),
+    )
     if saved["approximation"] is not None:
         from .variational import Approximation
 
@@ -202,4 +220,5 @@ def _estimate(saved: Mapping[str, Any], program: Program, guide: Any) -> Estimat
         name: tuple(np.asarray(values).astype(dtype) for dtype, values in axes)
         for name, axes in saved["labels"].items()
     }
-    return Estimate(program, outcome, saved["inference"], Options(**saved["options"]), labels)
+    extent = Extent(*saved["extent"]) if saved.get("extent") else None
+    return Estimate(program, outcome, saved["inference"], Options(**saved["options"]), labels, extent=extent)

@@ -1,10 +1,10 @@
 """The one fitting loop. In each round, every climb of a batch takes an EM step, or a jump that is kept if it gains."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ DEFAULT_MAX_STEPS = 5000
 # The slowest direction may not have shown itself yet, so at least this many steps are assumed to remain.
 _LEAST_REMAINING = 50
 _LARGE_STATE = 2048  # beyond this many numbers, statistics are not kept for the history's sake
+_COUNTERS = "converged", "slowest", "plain_steps", "failures", "revival"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Rule:
     tol: float = DEFAULT_TOL
     max_steps: int = DEFAULT_MAX_STEPS
     accelerate: bool = True
+    taken: int = 0  # steps on minibatches, before the climb began
 
 
 class Update:
@@ -66,7 +68,7 @@ class Line(NamedTuple):
 
     objective: float
     log_likelihood: float
-    bound: Bound | None = None
+    bound: Bound | float = math.nan
     place: int = 0
 
 
@@ -78,6 +80,7 @@ class Climb:
     update: Update  # the batch in which its θ was evaluated
     place: int  # in that batch
     lines: list[Line] = field(default_factory=list)
+    earlier: list[Line] = field(default_factory=list)  # the steps on minibatches, before those
     status: str = ""  # empty while it runs
     converged: bool = False
     slowest: float = _LEAST_REMAINING  # 1 / (1 − the slowest rate of convergence seen)
@@ -111,14 +114,15 @@ class Climb:
         """Take one θ of an update."""
         if bound is not None and update.theta.numel() > _LARGE_STATE:
             bound.values  # noqa: B018  # frees the statistics
-        self.lines.append(Line(update.objective[place], update.log_likelihood[place], bound, self.place))
+        self.lines.append(Line(update.objective[place], update.log_likelihood[place], bound or math.nan, self.place))
         self.update, self.place = update, place
 
     def history(self) -> dict[str, list[float]]:
         """The columns of `Fit.history`."""
+        lines = [*self.earlier, *self.lines]
         with torch.no_grad():
-            bounds = [math.nan if line.bound is None else line.bound.values[line.place] for line in self.lines]
-        objective, log_likelihood, *_ = map(list, zip(*self.lines, strict=True))
+            bounds = [line.bound.values[line.place] if isinstance(line.bound, Bound) else line.bound for line in lines]
+        objective, log_likelihood, *_ = map(list, zip(*lines, strict=True))
         return {"objective": objective, "log_likelihood": log_likelihood, "elbo": bounds}
 
 
@@ -136,6 +140,29 @@ class Climbs:
             climb.status = (
                 self._limit(climb) if math.isfinite(climb.objective) else "the objective is not finite at the start"
             )
+
+    def state(self) -> dict[str, Any]:
+        """What `restore` needs besides θ, as tensors and plain data."""
+        memory = {name: torch.from_numpy(getattr(self._memory, name).copy()) for name in ("changes", "damping")}
+        climbs = [
+            {name: getattr(climb, name) for name in _COUNTERS} | climb.history() | {"earlier": len(climb.earlier)}
+            for climb in self.all
+        ]
+        return {"memory": memory, "climbs": climbs, "tol": self.rule.tol}
+
+    def restore(self, state: Mapping[str, Any], same_layout: bool) -> None:
+        """Go on as the climbs that gave `state` would have. Their steps are of use only in the same layout of θ."""
+        for name, array in state["memory"].items() if same_layout else ():
+            setattr(self._memory, name, array.numpy().copy())
+        for climb, saved in zip(self.all, state["climbs"], strict=True):
+            vars(climb).update({name: saved[name] for name in _COUNTERS})
+            lines = list(map(Line, saved["objective"], saved["log_likelihood"], saved["elbo"]))
+            climb.earlier, climb.lines = lines[: saved["earlier"]], lines[saved["earlier"] :]
+            climb.revival = climb.revival if same_layout else None
+            if climb.converged and state["tol"] <= self.rule.tol:
+                self._converge(climb)
+            elif math.isfinite(climb.objective):
+                climb.converged, climb.status = False, self._limit(climb)
 
     def advance(self, climbs: Sequence[Climb]) -> None:
         """One round."""
@@ -219,8 +246,9 @@ class Climbs:
 
     def _converge(self, climb: Climb) -> None:
         climb.converged = True
-        climb.status = f"converged in {len(climb.lines) - 1} steps, to within {self.rule.tol:g} nats"
+        before = f"{self.rule.taken} steps on minibatches and " * bool(self.rule.taken)
+        climb.status = f"converged in {before}{len(climb.lines) - 1} steps, to within {self.rule.tol:g} nats"
 
     def _limit(self, climb: Climb) -> str:
-        reached = len(climb.lines) > self.rule.max_steps
+        reached = len(climb.lines) + self.rule.taken > self.rule.max_steps
         return f"stopped at max_steps={self.rule.max_steps}, before convergence" if reached else ""

@@ -48,7 +48,7 @@ def quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[T
     """L-BFGS on the sum over the starts; a start that it leaves worse off stays where it was."""
     from scipy.optimize import minimize
 
-    before, units = objective(free), _units(objective, free)
+    before, units = objective(free), units_of(objective, free)
 
     def point(flat: Any) -> Tensor:
         return free + units * torch.from_numpy(flat).view(free.shape)
@@ -65,7 +65,7 @@ def quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[T
     return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)
 
 
-def _units(objective: Objective, free: Tensor) -> Tensor:
+def units_of(objective: Objective, free: Tensor) -> Tensor:
     """Lengths that even out the Hessian's rows, from a few products with random signs (Ruiz's equilibration)."""
     generator, units = torch.Generator().manual_seed(0), torch.ones_like(free)
     with torch.enable_grad():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .gradient_steps import Objective, by_signs, derivatives, quasi_newton
+from .gradient_steps import Objective, by_signs, derivatives, quasi_newton, units_of
 
 MOST_FOR_NEWTON = 150  # coordinates; beyond this a Hessian costs more than it saves
 _MOST_ITERATIONS = 60
@@ -44,9 +44,7 @@ class Newton:
         for _ in range(_MOST_ITERATIONS if thorough else 4):
             value, gradient, curvature = derivatives(objective, free, stale)
             if curvature is not None:
-                # The second term stills a coordinate whose gradient and curvature are both mere rounding.
-                damping = gradient.abs() / _LONGEST_LOG_STEP + 1e-12 * (value.abs()[:, None].nan_to_num(0, 0) + 1)
-                inverse = _inverse(curvature, damping * self.logarithmic)
+                inverse = self._damped_inverse(curvature, gradient, value)
                 self._inverses |= zip(lanes, inverse, strict=False)
                 self.lengths = curvature.diagonal(0, -2, -1).abs().median(0).values.rsqrt()
             assert inverse is not None
@@ -65,6 +63,30 @@ class Newton:
                 break
             stale = True
         return free, gained
+
+    def _damped_inverse(self, curvature: Tensor, gradient: Tensor, value: Tensor) -> Tensor:
+        # The second term stills a coordinate whose gradient and curvature are both mere rounding.
+        damping = gradient.abs() / _LONGEST_LOG_STEP + 1e-12 * (value.abs()[:, None].nan_to_num(0, 0) + 1)
+        return _inverse(curvature, damping * self.logarithmic)
+
+    def approach(
+        self, objective: Objective, free: Tensor, earlier: Tensor | None, share: float, length: float
+    ) -> tuple[Tensor, Tensor]:
+        """`length` of a Newton step on a minibatch's objective, and the running curvature, of which it has `share`.
+
+        Many coordinates keep only a diagonal. One with a kink moves that far toward the minibatch's own maximum.
+        """
+        small = free.shape[1] <= MOST_FOR_NEWTON
+        value, gradient, curvature = derivatives(objective, free, small)
+        curvature = units_of(objective, free) ** -2 if curvature is None else curvature
+        curvature = curvature if earlier is None else earlier.lerp(curvature, share)
+        if small:
+            step = length * (self._damped_inverse(curvature, gradient, value) @ gradient[..., None])[..., 0]
+            if (straight := (curvature.diagonal(0, -2, -1) == 0) & (gradient != 0)).any():
+                step = torch.where(straight, length * (by_signs(objective, free, 30)[0] - free), step)
+        else:
+            step = length * gradient / curvature
+        return _backtrack(objective, free, step, value, (step * gradient).sum(1), 2e-15 * value.abs())[0], curvature
 
 
 def _is_stuck(curvature: Tensor, gradient: Tensor, slope: Tensor, gain: Tensor, value: Tensor) -> bool:

@@ -59,16 +59,21 @@ class NumericBlock:
     def maximise(
         self, free: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool, lanes: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
-        """The M-step, and its gain. No step may cross the floor, or go deeper if it starts below."""
-        limit: list[Tensor] = []
+        """The M-step, and its gain."""
+        return self.newton.maximise(self.objective(statistics), free, thorough, lanes)
+
+    def objective(
+        self, statistics: Mapping[Cells, Statistics], limit: Tensor | None = None
+    ) -> Callable[[Tensor], Tensor]:
+        """What the M-step climbs. No point may be sharper than `limit`: by default the floor, or the first point."""
 
         def objective(point: Tensor) -> Tensor:
+            nonlocal limit
             try:
                 value, sharpness = self.expected(self.packing.unpack(point), statistics, len(point))
             except torch.linalg.LinAlgError:  # a trial point at which the model's own Cholesky fails
                 return point.new_full(point.shape[:1], -math.inf)
-            if not limit:
-                limit.append(sharpness.clamp(min=1))
-            return value.masked_fill(sharpness > limit[0], -math.inf)
+            limit = sharpness.clamp(min=1) if limit is None else limit
+            return value.masked_fill(sharpness > limit, -math.inf)
 
-        return self.newton.maximise(objective, free, thorough, lanes)
+        return objective

@@ -15,6 +15,7 @@ from .program import Program
 from .recording import record
 from .run import Call, Reading
 from .schema import conformed
+from .scope import isolated
 from .sites import MOST_STATES, Plate, Role
 
 
@@ -25,6 +26,7 @@ def load_program(
     reading: Reading | None = None,
     roles: Mapping[str, str] | None = None,
     strict: bool = True,
+    subsamples: Mapping[str, Tensor] | None = None,
 ) -> Program:
     """Copy the data into tensors and read the model on them. Unless `strict`, `roles` may name absent sites."""
     faults: list[TextError] = []
@@ -38,9 +40,8 @@ def load_program(
             faults.append(error)
             return error.stand_in
 
-    call = Call(
-        model, tuple(starmap(tensor, enumerate(args))), {key: tensor(key, item) for key, item in kwargs.items()}
-    )
+    args, kwargs = tuple(starmap(tensor, enumerate(args))), {key: tensor(key, item) for key, item in kwargs.items()}
+    call = Call(model, args, kwargs, subsamples or {})
     if not faults:
         tensors = [item for item in (*call.args, *call.kwargs.values()) if isinstance(item, Tensor)]
         versions = [item._version for item in tensors]
@@ -59,10 +60,20 @@ def load_program(
     raise ValueError(str(faults[0]))
 
 
-def site_reducing_rows(program: Program, values: Mapping[str, Tensor] | None = None) -> str | None:
+def reread(program: Program, call: Call) -> Program:
+    """The same model on other tensors, with the parameters and roles that it has here. It draws no random number."""
+    roles = {site.name: "integrate" for site in program.sites if site.role is Role.INTEGRATED}
+    with isolated(0):
+        return record(call, program.reading, roles, strict=False)
+
+
+def site_reducing_rows(
+    program: Program, values: Mapping[str, Tensor] | None = None, or_order: bool = False
+) -> str | None:
     """A site whose density for one row depends on the other rows, as after `x - x.mean()`; None if none is found.
 
-    A few rows are scored among different companions: fewer of them, and copies of themselves.
+    A few rows are scored among different companions: fewer of them, and copies of themselves. With `or_order` they
+    are also moved, which finds a lag or a use of the row's position.
     """
     plate = max((unit.plate for unit in program.units if unit.plate), key=lambda plate: plate.size, default=None)
     if plate is None or plate.size < 2 or program.tape.random:
@@ -84,6 +95,10 @@ def site_reducing_rows(program: Program, values: Mapping[str, Tensor] | None = N
                 for name, part in _densities(program, nudged, companions, plate).items():
                     if not torch.allclose(whole[name][shared], part[shared], 1e-9, 1e-9, equal_nan=True):
                         return name[0]
+            order = torch.randperm(count, generator=generator)
+            for name, part in _densities(program, nudged, order, plate).items() if or_order else ():
+                if not torch.allclose(whole[name][order], part, 1e-9, 1e-9, equal_nan=True):
+                    return name[0]
             break
     return None
 
@@ -96,6 +111,23 @@ def require_separate_rows(program: Program, values: Mapping[str, Tensor] | None,
             f"its density for one row depends on the other rows, as after `x - x.mean()`, so {purpose} would change "
             "the model. Compute such summaries once, outside the model, and pass them in.",
         )
+
+
+def require_rows_alone(program: Program, purpose: str) -> None:
+    """Raise unless each row has one density, whatever its company and its position."""
+    if site_reducing_rows(program, None, or_order=True):
+        raise dependent_rows(program, purpose)
+
+
+def dependent_rows(program: Program, purpose: str) -> DataError:
+    """The error for a model whose rows turned out not to stand alone."""
+    observed = [site.name for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
+    return DataError(
+        site_reducing_rows(program, None, or_order=True) or observed[-1],
+        "its density for one row depends on the other rows or on the row's position, as after `x - x.mean()`, "
+        f"`x.roll(1)` or `torch.arange(len(x))`, so {purpose} would change the model. Compute such columns and "
+        "summaries once, outside the model, and pass them in.",
+    )
 
 
 def _densities(program: Program, values: Mapping[str, Tensor], rows: Tensor, plate: Plate) -> dict[tuple, Tensor]:

@@ -1,0 +1,110 @@
+"""One call of `fit`, once its options are checked: on data in memory, or on a table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .analysis.criteria import sample_size
+from .checkpoints import Checkpoint
+from .data import checked_weights, convert
+from .em import search
+from .em.minibatches import Held
+from .estimate import Estimate, Extent
+from .method import Options, Outcome
+from .planning import Plan, make_plan, require_fittable
+from .planning.devices import on_device
+from .program import Program
+from .program.loading import require_separate_rows
+from .result import Fit
+from .scale import Stream, Table
+from .scale.chunks import Slot, items_of
+from .scaled import ScaledFit
+
+_UNFITTED = Outcome({}, False, "", dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What `fit` was asked to do."""
+
+    inference: str
+    options: Options
+    checkpoint: Checkpoint | None
+    device: torch.device | None
+
+    def in_memory(self, program: Program, weights: Any, labels: Mapping[str, tuple[Any, ...]]) -> Fit:
+        """Fit a program that has all the data."""
+        options = replace(self.options, weights=None if weights is None else _row_weights(weights, program))
+        plan = None
+
+        def describe(outcome: Outcome) -> Estimate:
+            return Estimate(program, outcome, self.inference, options, labels, plan)
+
+        self._keep_with(describe)
+        if self.inference == "em":
+            require_fittable(program)
+            plan = on_device(make_plan(program, options.weights), self.device)
+            outcome = search(plan, options, Held(plan, options.weights), self.checkpoint)
+        else:
+            from .variational import train
+
+            outcome = train(program, self.inference, options)
+        return Fit(_written(describe(outcome)))
+
+    def by_parts(self, table: Table) -> Fit:
+        """Fit data that no one program has."""
+        if self.inference != "em":
+            return self._by_parts_under_svi(table)
+        stream = Stream(table, _sample_size, self.options.progress, self.device)
+        plan, options = stream.reference.plan, replace(self.options, weights=stream.reference.rows.weights)
+
+        def describe(outcome: Outcome) -> Estimate:
+            extent = _extent(table, stream.rows, stream.measure)
+            return Estimate(plan.program, outcome, "em", options, {}, plan, extent=extent)
+
+        self._keep_with(describe)
+        if table.source.rest is None:
+            outcome = search(stream.plan, options, stream, self.checkpoint)
+        elif self.checkpoint is None:
+            outcome = stream.fit_once(options)
+        else:
+            raise ValueError("a stream that can be read only once cannot be resumed, so it takes no `checkpoint`")
+        return ScaledFit(_written(describe(outcome)), table, stream)
+
+    def _by_parts_under_svi(self, table: Table) -> Fit:
+        raise ValueError("not yet")
+
+    def _keep_with(self, describe: Callable[[Outcome], Estimate]) -> None:
+        if self.checkpoint is not None:
+            self.checkpoint.describe = describe
+
+
+def _written(estimate: Estimate) -> Estimate:
+    """A module is trained in place."""
+    for name, parameter in estimate.program.parameters.items():
+        if isinstance(parameter.leaf, torch.nn.Parameter):
+            parameter.write(estimate.params[name])
+    return estimate
+
+
+def _row_weights(given: Any, program: Program) -> Tensor:
+    weights = torch.as_tensor(convert(given), dtype=torch.float64)
+    if weights.shape != (program.rows,):
+        raise ValueError(
+            f"`weights` has shape {tuple(weights.shape)}, but the model has {program.rows} independent rows"
+        )
+    if not checked_weights(weights).any():
+        raise ValueError("`weights` is 0 in every row, so there is nothing to fit")
+    require_separate_rows(program, None, "weighting them")
+    return weights
+
+
+def _sample_size(plan: Plan, weights: Tensor | None) -> float:
+    return sample_size(Estimate(plan.program, _UNFITTED, "em", Options(weights=weights), known_plan=plan))
+
+
+def _extent(table: Table, rows: int, size: float) -> Extent:
+    return Extent(rows, size, any(item is Slot.COLUMN for item in items_of(table.sample.frame[1])))

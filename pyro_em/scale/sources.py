@@ -1,0 +1,200 @@
+"""One process's data, read again for each pass."""
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data import convert, is_pandas
+from ..program import default_dtype
+from ..program.schema import Columns, conformed
+from .chunks import Array, Batch, Chunk, Slot, file_behind, items_of, joined, mapped, size_of
+
+HELD_BYTES = 2**26  # data of up to this size is kept in memory
+CHANGED = (
+    "the data differs from one pass to the next. `batches` must give the same rows each time that it is iterated, in "
+    "any order: no `drop_last`, sampling or augmentation. A file must not be written to while it is in use."
+)
+_END = object()
+
+
+class Source:
+    """The model's arguments, or with `batches` any number of tuples of them.
+
+    `cut` says which of their items have rows. `Table` sets it, with `schema` and `start`, so that all ranks agree.
+    """
+
+    def __init__(self, args: tuple, kwargs: Mapping[str, Any], batches: Any, weights: Any, dtype: torch.dtype) -> None:
+        self.args, self.kwargs, self.streamed = args, dict(kwargs), batches is not None
+        self.weights = None if weights is None else _lazily(weights)
+        self.schema: dict[str, Columns] = {}
+        self.cut: Sequence[bool] = ()
+        self.start = 0
+        self.objects = [item for item in items_of(self._tree(args)) if not _is_plain(item)]
+        self.rest: Iterator | None = None  # what is left of a stream that can be read only once
+        self._batches: Any = [args] if batches is None else _checked(batches, args, weights)
+        self._dtype, self._random = dtype, torch.get_rng_state()
+        self._checksum: tuple[int, int] | None = None
+
+    @property
+    def one_shot(self) -> bool:
+        return isinstance(self._batches, Iterator)
+
+    @property
+    def mapped(self) -> bool:
+        """Whether the arguments themselves are in files."""
+        return any(file_behind(item) is not None for item in items_of((self.args, self.kwargs)))
+
+    def keep_head(self) -> None:
+        """Hold the first batches of a one-shot stream. If that is all of it, it can be read again like any other."""
+        head, size, stream = [], 0, self._iterate(self._batches)
+        for item in stream:
+            head.append(convert(self._tree(item)[0]))
+            if (size := size + size_of(items_of(head[-1]))) > HELD_BYTES:
+                self.rest = self._batches
+                break
+        self._batches = head
+
+    def propose(self) -> tuple[int, list[bool], dict[str, Columns]]:
+        """From the first batch: the length of the largest array, which items have that length, and the schema."""
+        for item in self._iterate(self._batches):
+            tree = self._tree(item)
+            items = items_of(tree)
+            self.objects = [item for item in items if not _is_plain(item)]
+            given = len(items_of(tree[0])) if self.streamed else len(items)
+            arrays = [item for item in items[:given] if isinstance(item, Array) and item.ndim]
+            largest = max(arrays, key=lambda item: (file_behind(item) is not None, size_of([item])), default=())
+            if len(largest):
+                flags = [isinstance(item, Array) and item.shape[:1] == (len(largest),) for item in items[:given]]
+                return len(largest), flags + [False] * (len(items) - given), self.schema
+        return 0, [], self.schema
+
+    def batches(self, to_the_end: bool = False) -> Iterator[Batch]:
+        """Those that have rows. Only `to_the_end` are the batches after the head of a one-shot stream among them."""
+        start = self.start
+        for item in self._iterate(chain(self._batches, self.rest or ()) if to_the_end else self._batches):
+            if (batch := self._split(self._tree(item), start)) is not None:
+                yield batch
+                start += len(batch)
+
+    def chunks(self, size: int | None, to_the_end: bool = False) -> Iterator[Chunk]:
+        """One pass, `size` rows at a time, or with None a batch at a time. It must find what the first pass did."""
+        rows = total = 0
+        waiting: list[Chunk] = []
+        for batch in self.batches(to_the_end):
+            edges = [0, *range(size - rows % size, len(batch), size), len(batch)] if size else []
+            for part in map(range, edges, edges[1:]) if size else [None]:
+                waiting.append(batch.read(part))
+                rows, total = rows + len(waiting[-1]), total + _checksum(waiting[-1])
+                if not size or not rows % size:
+                    waiting = [joined(waiting)]
+                    yield waiting.pop()
+        if waiting:
+            yield joined(waiting)
+        if not to_the_end:
+            self._checksum = self._checksum or (rows, total % 2**64)
+            if self._checksum != (rows, total % 2**64):
+                raise ValueError(CHANGED)
+
+    def take(self, places: Tensor) -> list[Chunk]:
+        """Those of these rising positions that are here."""
+        found = []
+        for batch in self.batches():
+            first, last = torch.searchsorted(places, torch.tensor([batch.start, batch.start + len(batch)])).tolist()
+            found += [batch.read(places[first:last] - batch.start)] if last > first else []
+        return found
+
+    def _iterate(self, batches: Iterable) -> Iterator:
+        """The user's code runs with the user's dtype, and with random numbers of its own."""
+        iterator = None
+        while True:
+            with default_dtype(self._dtype), torch.random.fork_rng(devices=[]):
+                torch.set_rng_state(self._random)
+                iterator = iter(batches) if iterator is None else iterator
+                item, self._random = next(iterator, _END), torch.get_rng_state()
+            if item is _END:
+                return
+            yield item
+
+    def _tree(self, item: Any) -> tuple[tuple, dict[str, Any]]:
+        # A DataLoader gives its tuples as lists.
+        several = isinstance(item, tuple) or (
+            isinstance(item, list) and not all(isinstance(i, numbers.Real) for i in item)
+        )
+        args = [_lazily(conformed(each, str(key), self.schema)) for key, each in enumerate(item if several else [item])]
+        return tuple(args), {key: _lazily(conformed(each, key, self.schema)) for key, each in self.kwargs.items()}
+
+    def _split(self, tree: Any, start: int) -> Batch | None:
+        items = items_of(tree)
+        flags = self.cut if len(self.cut) == len(items) else [False] * len(items)
+        columns = [item for item, flag in zip(items, flags, strict=True) if flag]
+        if columns and all(isinstance(item, Array) for item in columns) and not size_of(columns):
+            return None
+        if len({item.shape[:1] if isinstance(item, Array) else () for item in columns} | {()}) != 2 or not all(
+            isinstance(item, Array) and item.ndim for item in columns
+        ):
+            flags, columns = [False] * len(items), []
+        if list(map(id, self.objects)) != [id(item) for item in items if not _is_plain(item)]:
+            raise ValueError("the batches differ in objects that are not data. Pass those in `model_kwargs`.")
+        waiting = iter(flags)
+        frame = mapped(lambda item: Slot.COLUMN if next(waiting) else _framed(item), tree)
+        return Batch(frame, tuple(columns), self.weights, start)
+
+
+def is_too_large(arguments: Any) -> bool:
+    """Whether memory maps among these are not simply to be read into memory."""
+    return size_of([item for item in items_of(arguments) if file_behind(item) is not None]) > HELD_BYTES
+
+
+def _checked(batches: Any, args: tuple, weights: Any) -> Iterable:
+    if args:
+        raise ValueError("give the data as arguments or as `batches`, not both; other arguments go in `model_kwargs`")
+    if weights is not None:
+        raise ValueError(
+            "`weights` cannot follow the rows of `batches`, whose order may change. Put a column of weights in each "
+            "batch, and apply it in the model with `poutine.scale`."
+        )
+    indexed = hasattr(batches, "__getitem__") and hasattr(batches, "__len__")
+    if (
+        isinstance(batches, Array | str | bytes | Mapping)
+        or is_pandas(batches)
+        or not (indexed or isinstance(batches, Iterable))
+    ):
+        raise TypeError(
+            f"`batches` is a {type(batches).__name__}; give a list, a DataLoader or another iterable of tuples of the "
+            "model's arguments"
+        )
+    return batches
+
+
+def _lazily(value: Any) -> Any:
+    """As `convert`, but arrays of numbers stay as they are until their rows are read."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and not isinstance(value, np.ma.MaskedArray):
+        return value
+    if type(value) is dict:
+        return {key: item if isinstance(item, list) else _lazily(item) for key, item in value.items()}
+    if type(value) in (tuple, list) and any(isinstance(item, Array | dict) for item in value):
+        return type(value)(item if isinstance(item, list) else _lazily(item) for item in value)
+    return convert(value)
+
+
+def _framed(item: Any) -> Any:
+    return convert(item) if isinstance(item, Array) else item if _is_plain(item) else Slot.OBJECT
+
+
+def _is_plain(item: Any) -> bool:
+    return isinstance(item, Array | numbers.Number | str | list | torch.Size | None)
+
+
+def _checksum(chunk: Chunk) -> int:
+    """The sum of the bits, which no shuffling changes."""
+    tensors = [
+        item for item in (*chunk.columns, *([] if chunk.columns else items_of(chunk.frame))) if isinstance(item, Tensor)
+    ]
+    return sum(int((item.view(torch.long) if item.is_floating_point() else item).sum()) for item in tensors)

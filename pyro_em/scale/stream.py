@@ -1,0 +1,147 @@
+"""A table as a search sees it: a pooled plan, a subset for the starts, and minibatches."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from itertools import groupby, islice
+
+import torch
+from torch import Tensor
+
+from ..em import search
+from ..em.loop import Line
+from ..em.stepwise import online
+from ..kernels import threads
+from ..method import Options, Outcome
+from ..planning import Plan
+from ..planning.cost import seconds_a_pass
+from ..planning.devices import on_device
+from ..planning.pieces import Piece, Unmatched
+from ..planning.pooled import Pooled
+from ..program import isolated
+from ..progress import Progress
+from . import sources
+from .chunks import Chunk
+from .survey import Measure, survey
+from .table import Table
+
+SUBSET = 8192  # rows on which starts are raced, drawn as in memory
+_STRIPES, _LONGEST_RUN = 256, 1024  # a minibatch from a file is a run of rows from each of many stripes of it
+
+
+class Stream:
+    """Making one takes a pass. So does each E-step of `plan`, which plans each chunk again unless it can keep them."""
+
+    def __init__(self, table: Table, measure: Measure, progress: bool, device: torch.device | None = None) -> None:
+        self.table, self.ranks, self.source, self.device = table, table.ranks, table.source, device
+        with threads.borrowed(), Progress("Reading", progress and not self.ranks.rank, unit="rows") as shown:
+            self.reference, found = survey(table, measure, shown)
+        self.rows, self.measure, self.by_row = found.rows, found.measure, found.by_row
+        if not found.measure:
+            raise ValueError("every row is missing or has a weight of 0, so there is nothing to fit")
+        self.plan = Pooled(self.reference.plan, self._pieces, self.by_row, self.rows, self.ranks)
+
+    def _piece(self, chunk: Chunk, device: torch.device | None = None) -> Piece:
+        with torch.no_grad():
+            plan = on_device(self.reference.plan_on(self.reference.anchor(chunk)), device)
+        try:
+            return Piece(self.reference.plan, plan, self.by_row)
+        except Unmatched:
+            if self.source.rest is None:
+                raise ValueError(sources.CHANGED) from None
+            raise ValueError(
+                f"the rows from {int(chunk.places[0])} use entries of the parameters that the head of the stream did "
+                "not. Give `batches` as something that can be iterated again, such as an object with `__iter__`."
+            ) from None
+
+    def _chunks(self) -> Iterator[Chunk]:
+        return self.source.chunks(self.reference.chunk_rows())
+
+    @cached_property
+    def _kept(self) -> list[Piece] | None:
+        in_memory = not (self.source.streamed or self.source.mapped)
+        if in_memory or self.table.counts[self.ranks.rank].size <= sources.HELD_BYTES:
+            return [self._piece(chunk, self.device) for chunk in self._chunks()]
+        return None
+
+    def _pieces(self) -> Iterable[Piece]:
+        return map(self._piece, self._chunks()) if self._kept is None else self._kept
+
+    def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
+        """The log-likelihood of each of this process's rows."""
+        end = -len(self.reference.anchors or ()) or None
+        with isolated(0):
+            found = [piece.plan.pointwise(params)[0, :end] for piece in self._pieces()]
+        return torch.cat([torch.empty(0, dtype=torch.float64), *found])
+
+    def seconds_a_pass(self) -> float:
+        plan = self.reference.plan
+        return seconds_a_pass(plan) * self.rows / plan.program.rows
+
+    def small_plan(self) -> Plan | None:
+        table = self.table
+        if table.ragged or len(table.sample) == table.rows:
+            return None
+        states = max(int(site.num_states) for part in self.plan.parts for site in part.latents)
+        size = min(max(SUBSET, 256 * states), sources.HELD_BYTES * table.rows // table.size)
+        size = min(max(size, len(table.sample)), table.rows)
+        within = self.ranks.first(lambda: torch.randint(table.rows // size, (size,)))
+        rows = table.take(within + torch.arange(size) * table.rows // size)
+        return self.reference.plan_on(self.reference.anchor(rows) if self.reference.extra else rows)
+
+    def minibatches(self, size: int) -> Iterator[Pooled]:
+        count = min(math.ceil(self.rows / size), self.table.rows)
+        shares = self._shares(count)
+        for _ in range(count if count > 1 else 0):
+            pieces: list[Piece] = []
+
+            def prepare() -> Tensor:
+                pieces.extend(map(self._piece, next(shares, ())))  # noqa: B023
+                return torch.tensor([self._rows_of(pieces)], dtype=torch.float64)  # noqa: B023
+
+            if seen := int(self.ranks.total(prepare, 1)):
+                yield Pooled(self.reference.plan, pieces.__iter__, self.by_row, self.rows, self.ranks, seen)
+
+    def _rows_of(self, pieces: list[Piece]) -> int:
+        return sum(piece.plan.program.rows - len(self.reference.anchors or ()) for piece in pieces)
+
+    def _shares(self, count: int) -> Iterator[Iterable[Chunk]]:
+        """This rank's rows in up to `count` parts: drawn from all over an array, or as a stream gives them."""
+        rows, source = self.table.counts[self.ranks.rank].rows, self.source
+        if source.streamed or self.table.ragged or not rows:
+            chunks = source.chunks(None if self.table.ragged else math.ceil(rows / count) or 1)
+            for _, some in groupby(chunks, lambda chunk: (int(chunk.places[0]) - source.start) * count // rows):
+                yield some
+            return
+        (batch,), run = source.batches(), min(max(rows // count // _STRIPES, 1), _LONGEST_RUN)
+        stripes = torch.arange(math.ceil(rows / run / count))
+        shifts = torch.randint(count, stripes.shape)
+        for turn in range(count):
+            places = ((stripes * count + (shifts + turn) % count)[:, None] * run + torch.arange(run)).flatten()
+            yield [batch.read(places[places < rows])] if places[0] < rows else []
+
+    def fit_once(self, options: Options) -> Outcome:
+        """For a stream that cannot be read again: a search on its head, then online EM through all of it."""
+        start = search(self.plan, replace(options, batch_size=None, max_steps=40, tol=0.1), self)
+        lines: list[Line] = []
+        head, self.rows = self.rows, 0
+        self.measure = math.nan
+
+        def batches() -> Iterator[Pooled]:
+            for chunk in self.source.chunks(None if self.table.ragged else options.batch_size, to_the_end=True):
+                pieces = [self._piece(chunk)]
+                self.rows += (seen := self._rows_of(pieces))
+                yield Pooled(self.reference.plan, pieces.__iter__, self.by_row, max(self.rows, head), self.ranks, seen)
+
+        with torch.no_grad(), threads.borrowed(), Progress("Online EM", options.progress) as progress:
+            some = islice(batches(), 0 if start.interrupted else options.max_steps)
+            theta, interrupted = online(some, self.plan.encode(start.params), progress, [lines])
+        status = f"stopped after {len(lines)} steps on minibatches, in one pass over a stream that cannot be read again"
+        history = {name: [getattr(line, field) for line in lines] for name, field in _COLUMNS.items()}
+        params = {name: value[0] for name, value in self.plan.decode(theta).items()}
+        notes = [note for note in start.warnings if start.status not in note]
+        return Outcome(params, False, status, lambda: history, notes, interrupted or start.interrupted)
+
+
+_COLUMNS = {"objective": "objective", "log_likelihood": "log_likelihood", "elbo": "bound"}

@@ -1,0 +1,208 @@
+"""A reference plan that holds every cell of the data, found by one pass that also checks the model on every chunk."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..errors import DataError, IntractableError
+from ..planning import Plan, make_plan, require_fittable
+from ..planning.cost import seconds_a_pass
+from ..planning.independence import agree, probe, require_same_priors
+from ..planning.links import distinct
+from ..planning.pieces import BLOCK_SECONDS, MOST_ANCHORS, Piece, Unmatched, anchors_of, same_numeric_cells, witnesses
+from ..program import Program
+from ..program.loading import dependent_rows
+from ..progress import Progress
+from .chunks import Chunk, joined
+from .table import PURPOSE, Table, renumbered
+
+CHUNK_BYTES = 2**24
+_MOST_CODES, _MOST_COLUMNS, _MOST_ROUNDS = 256, 64, 3
+Measure = Callable[[Plan, Tensor | None], float]  # of a plan and its weights, to be summed over the chunks
+
+
+class Reference:
+    """The plan for the sample and some `extra` rows.
+
+    A few of its rows, the anchors, go with every chunk at a weight of 0. They make the chunk's plan come out like this
+    one though it lacks a rater or a category, and their densities show whether the model has kept its meaning.
+    """
+
+    def __init__(self, table: Table, extra: list[Chunk], general: bool, together: bool = True) -> None:
+        self.table, self.extra, self.general = table, extra, general
+        self.rows = rows = joined([table.sample, *extra])
+        program = table.agreed(rows) if together else table.read(rows)
+        require_fittable(program)
+        self.plan = self._planned(program, rows)
+        self.params, self.pointwise = probe(self.plan)
+        self.anchored = self.anchors = None
+        if not table.ragged:
+            self.anchored = torch.cat([anchors_of(self.plan), _new_codes(rows, rows[:0])]).unique()
+            self.anchors = rows[self.anchored].weightless()
+
+    def _planned(self, program: Program, rows: Chunk) -> Plan:
+        if rows.weights is not None and rows.weights.shape != (program.rows,):
+            raise ValueError(f"`weights` has shape {tuple(rows.weights.shape)}, but the model has {program.rows} rows")
+        with renumbered(rows):
+            return make_plan(program, rows.weights, self.general)
+
+    def anchor(self, chunk: Chunk) -> Chunk:
+        """The chunk, and after it the anchors."""
+        return chunk if self.anchors is None else joined([chunk, self.anchors])
+
+    def plan_on(self, anchored: Chunk) -> Plan:
+        return self._planned(self.table.reread(self.plan.program, anchored), anchored)
+
+    def chunk_rows(self) -> int | None:
+        """How many rows to plan at once; None for a batch at a time."""
+        table = self.table
+        if self.anchors is None:
+            return None
+        rows = CHUNK_BYTES * table.rows // table.size if table.source.streamed or table.source.mapped else table.rows
+        if not self.plan.all_in_kernel:
+            rows = min(rows, int(BLOCK_SECONDS / seconds_a_pass(self.plan) * len(self.rows)))
+        return max(rows, 4 * len(self.anchors))
+
+
+@dataclass
+class Findings:
+    """What one rank's pass found."""
+
+    extra: list[Chunk]
+    general: bool
+    by_row: bool = False
+    settled: bool = True  # every chunk suited the reference as it was
+    rows: int = 0
+    measure: float = 0.0
+    units: list[set[float]] = field(default_factory=list)  # under `ragged`: the values that each part's density took
+
+
+def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Reference, Findings]:
+    """The reference, and the findings of all the ranks together."""
+    reference = Reference(table, [], general=False)
+    if not all(agree(reference.pointwise, theirs) for theirs in table.ranks.share(lambda: reference.pointwise)):
+        raise ValueError("the ranks give the same rows different densities: all must run the same model and constants")
+    for turn in range(_MOST_ROUNDS + 1):
+        found = table.ranks.share(lambda: _Pass(reference, measure).run(progress))  # noqa: B023
+        extra = [*reference.extra, *(chunk for own in found for chunk in own.extra)]
+        settled = all(own.settled for own in found)
+        general = any(own.general for own in found) or (turn == _MOST_ROUNDS - 1 and not settled)
+        reference = Reference(table, extra, general)  # which also puts the random numbers back
+        if settled:
+            break
+    _require_data_in_batches(reference, found)
+    by_row = any(own.by_row for own in found) and bool(reference.plan.numeric.sources)
+    return reference, Findings(extra, general, by_row, True, sum(f.rows for f in found), sum(f.measure for f in found))
+
+
+class _Pass:
+    def __init__(self, reference: Reference, measure: Measure) -> None:
+        self.reference, self.table, self.measure = reference, reference.table, measure
+        self.found = Findings([], reference.general)
+
+    def run(self, progress: Progress) -> Findings:
+        for chunk in self.table.source.chunks(self.reference.chunk_rows()):
+            if not self.table.ragged and len(new := _new_codes(chunk, self.reference.rows)):
+                self._grow(chunk[new])
+            self._inspect(chunk)
+            progress.show(self.found.rows)
+        return self.found
+
+    def _grow(self, rows: Chunk | None) -> None:
+        """Add rows to the reference, or with None give up closed forms."""
+        added = [] if rows is None else [rows]
+        self.found.extra += added
+        self.found.general |= rows is None
+        self.reference = Reference(self.table, self.reference.extra + added, self.found.general, together=False)
+
+    def _inspect(self, chunk: Chunk) -> None:
+        reference, found = self.reference, self.found
+        rows = reference.anchor(chunk)
+        try:
+            plan = reference.plan_on(rows)
+        except (ValueError, RuntimeError) as error:
+            error.add_note(
+                f"The model was given {len(rows)} rows, with its parameters as on {len(reference.rows)} others. "
+                "No parameter's shape may follow the number of rows."
+            )
+            raise
+        if unknown := sorted(plan.program.parameters.keys() ^ reference.plan.program.parameters.keys()):
+            raise IntractableError(f"the parameter {unknown[0]!r} exists for some of the data only; declare it for all")
+        self._check(plan, rows)
+        try:
+            Piece(reference.plan, plan, by_row=True)
+        except Unmatched:
+            if reference.general:
+                raise IntractableError(
+                    f"the parameters' shapes follow the data, so {PURPOSE} is not possible"
+                ) from None
+            new = witnesses(plan) if not self.table.ragged else torch.empty(0, dtype=torch.long)
+            new = new[new < len(chunk)]
+            # Constants that differ by row, such as known deviations, make a cell of every row.
+            self._grow(chunk[new] if 0 < len(new) <= MOST_ANCHORS - len(reference.anchors or ()) else None)
+            found.settled = False
+        found.by_row = found.by_row or not same_numeric_cells(reference.plan, plan)
+        found.rows += plan.program.rows - (len(rows) - len(chunk))
+        found.measure += self.measure(plan, rows.weights)
+
+    def _check(self, plan: Plan, rows: Chunk) -> None:
+        reference, program = self.reference, self.reference.plan.program
+        pointwise = plan.pointwise(reference.params)[0]
+        if reference.anchored is None:
+            parts = pointwise.split([unit.rows for unit in plan.program.units])
+            self.found.units = self.found.units or [set() for _ in parts]
+            for values, part in zip(self.found.units, parts, strict=False):
+                values.update([float(part.sum())][: 2 - len(values)])
+        elif len(pointwise) != len(rows) or not agree(
+            pointwise[-len(reference.anchored) :], reference.pointwise[reference.anchored]
+        ):
+            raise dependent_rows(program, PURPOSE)
+        require_same_priors(reference.plan, plan, reference.params, PURPOSE)
+        if held := program.reading.fixed & program.parameters.keys() - self.table.reading.values.keys():
+            ours, theirs = (self.table.read(some).parameters for some in (reference.rows, rows))
+            if changed := sorted(name for name in held if not agree(ours[name].value, theirs[name].value)):
+                raise ValueError(
+                    f"{changed[0]!r} is fixed at a value that is computed from the data, so {PURPOSE} would change it. "
+                    "Give its value in `init=`."
+                )
+
+
+def _require_data_in_batches(reference: Reference, found: list[Findings]) -> None:
+    """Observations that the model holds itself, or that are in `model_kwargs`, would count once for every batch."""
+    units = reference.plan.program.units
+    lists = [own.units for own in found if own.units]
+    if not lists or any(len(own) != len(units) for own in lists):
+        return
+    fixed = [len(set().union(*values)) == 1 for values in zip(*lists, strict=True)]
+    for unit, constant in zip(units, fixed, strict=True):
+        if constant and not all(fixed) and not unit.sites[-1].loops:
+            raise DataError(
+                unit.sites[-1].name,
+                "it observes the same values in every batch or shard, so they would be counted again for each. "
+                "Observe them in one alone, under a `poutine.mask` that the others turn off.",
+            )
+
+
+def _new_codes(chunk: Chunk, known: Chunk) -> Tensor:
+    """Rows that show the whole numbers that `known` lacks in a column; of very many, the highest.
+
+    A model may size a parameter or a plate by those, as in `rater.max() + 1`.
+    """
+    found = [torch.empty(0, dtype=torch.long)]
+    for ours, theirs in zip(chunk.columns, known.columns, strict=True):
+        width = ours[0].numel()
+        groups = width if width <= _MOST_COLUMNS else 1
+        for values, old in zip(ours.reshape(-1, groups).T, theirs.reshape(-1, groups).T, strict=True):
+            codes = (old if len(old) else values).double()
+            if (codes.nan_to_num() % 1).any():
+                continue
+            codes, old = codes[~codes.isnan()].unique(), old.double().nan_to_num(-torch.inf)
+            values = values.double().nan_to_num(-torch.inf)
+            if not len(old) or values.max() > old.max():
+                found.append(values.argmax()[None] * groups // width)
+            if len(codes) <= _MOST_CODES:
+                new = (~torch.isin(values, old.unique()) & (values % 1 == 0)).nonzero()[:, 0]
+                found.append(new[distinct(values[new])[0][:_MOST_CODES]] * groups // width)
+    return torch.cat(found).unique()

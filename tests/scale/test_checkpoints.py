@@ -1,0 +1,82 @@
+"""A fit that dies goes on from its checkpoint."""
+
+import numpy as np
+import pytest
+from cases import counts, data, largest_difference, mixture, parts, priors, shrink
+
+from pyro_em import FitWarning, checkpoints, fit, load
+from pyro_em.em.loop import Climbs
+
+
+class Died(Exception):
+    pass
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoints, "TIME_SHARE", float("inf"))
+    return tmp_path / "fit.pt"
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """Counts them. After `rounds.append(None)` the fit dies in its fourth."""
+    seen, advance = [], Climbs.advance
+
+    def counted(*args):
+        if seen[-4:-3] == [None]:
+            seen.clear()
+            raise Died
+        seen.append(1)
+        advance(*args)
+
+    monkeypatch.setattr(Climbs, "advance", counted)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "within"),
+    [(mixture, {}, 1e-10), (mixture, {"batch_size": 300}, 1e-10), (counts, {"tol": 1e-10}, 1e-6)],
+)
+def test_it_resumes_to_the_same_answer_without_repeating_its_steps(model, options, within, path, rounds):
+    arrays, options = data(model), options | {"seed": 0}
+    expected, needed = fit(model, *arrays, **options), len(rounds)
+    rounds.append(None)
+    with pytest.raises(Died):
+        fit(model, *arrays, checkpoint=path, **options)
+    assert not load(path, model).converged and "checkpointed after" in load(path, model).status
+
+    found = fit(model, *arrays, checkpoint=path, **options | {"seed": 1})
+    assert largest_difference(found.params, expected.params) < within
+    if model is mixture:
+        assert len(rounds) == needed - 3
+        assert np.allclose(found.history, expected.history, 0, 1e-7, equal_nan=True)
+    assert load(path, model).converged and largest_difference(load(path, model).params, found.params) == 0
+    assert largest_difference(fit(model, *arrays, checkpoint=path, **options).params, found.params) < 1e-12
+
+
+def test_a_streamed_fit_goes_on_past_max_steps(path, monkeypatch):
+    shrink(monkeypatch.setattr, sample=True)
+    options = {"batches": parts(data(mixture), 3), "starts": 1}
+    with pytest.warns(FitWarning, match="max_steps=2"):
+        fit(mixture, checkpoint=path, max_steps=2, **options)
+    assert "1500 rows" in str(load(path, mixture))
+    found, expected = fit(mixture, checkpoint=path, **options), fit(mixture, **options)
+    assert found.status == expected.status and largest_difference(found.params, expected.params) < 1e-10
+
+
+def test_a_file_that_is_not_this_fits_checkpoint_is_left_alone(path):
+    (x,) = data(mixture)
+    done, contents = fit(mixture, x, checkpoint=path), path.read_bytes()
+    for model, values in (mixture, x[1:]), (priors, x[:, 0]):
+        with pytest.raises(ValueError, match="another model, or of other data"):
+            fit(model, values, checkpoint=path)
+    assert path.read_bytes() == contents
+    done.save(path)
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        fit(mixture, x, checkpoint=path)
+    path.write_text("notes")
+    with pytest.raises(ValueError, match="not a saved fit"):
+        fit(mixture, x, checkpoint=path)
+    with pytest.raises(FileNotFoundError):
+        fit(mixture, x, checkpoint=path.parent / "absent" / "fit.pt")
