@@ -94,6 +94,9 @@ class ScaledFit(Fit):
     def posterior(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Any]:
         return self._on("posterior", args, model_kwargs, **options)
 
+    def filtered(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Any]:
+        return self._on("filtered", args, model_kwargs, **options)
+
     def predict(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
         return self._on("predict", args, model_kwargs, **options)
 

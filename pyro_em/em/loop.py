@@ -208,7 +208,9 @@ class Climbs:
         return torch.from_numpy(candidates)
 
     def _jump(self, climb: Climb, update: Update, place: int, gain: float) -> bool:
-        gained = 0 <= gain < math.inf and not update.below_floor[place]
+        # A gain within rounding is a toss of a coin, which would make the path depend on the order of the sums.
+        least = 0 if climb.revival is not None else climb.rounding
+        gained = least <= gain < math.inf and not update.below_floor[place]
         if climb.revival is not None and not gained:
             self._converge(climb)
         climb.revival, climb.failures = None, 0 if gained else climb.failures + 1

@@ -35,10 +35,11 @@ class Race:
 
     @property
     def leader(self) -> Climb:
-        """The best so far. The model's own start wins a tie, which keeps its labels."""
-        own, best = self.own, max(self.climbs, key=self._rank)
-        tied = own in self.climbs and self._rank(own, 3 * self.rule.tol + own.rounding) >= self._rank(best)
-        return own if tied and (own.converged or not best.converged) else best
+        """The best so far. A tie goes to the first, so that the model's own start keeps its labels."""
+        best = max(self.climbs, key=self._rank)
+        bar, slack = self._rank(best), 3 * self.rule.tol + best.rounding
+        tied = (climb for climb in self.climbs if self._rank(climb, slack) >= bar)
+        return next(climb for climb in tied if climb.converged or not best.converged)
 
     def keep_better_halves(self) -> None:
         """Of the climbs in the same place in each half of the batch, only the higher goes on."""

@@ -47,7 +47,7 @@ class Piece:
             )
             places += [table[0, cell].flatten() for table in some.values()]
         if not by_row:
-            pairs = zip(_numeric_cells(plan), _numeric_cells(reference), strict=True)
+            pairs = zip(numeric_cells(plan), numeric_cells(reference), strict=True)
             self._targets |= {ours: (theirs, None) for ours, theirs in pairs}
         self._places = torch.cat([*places, free[0]])
         self._numeric = copy.copy(plan.numeric)
@@ -121,7 +121,7 @@ def scaled(statistics: Mapping[Cells, Statistics], factor: float) -> dict[Cells,
 
 def same_numeric_cells(first: Plan, second: Plan) -> bool:
     """Whether two plans for different rows have the same numeric cells, so that their statistics add."""
-    shapes = [[(cells.shape, cells.width) for cells in _numeric_cells(plan)] for plan in (first, second)]
+    shapes = [[(cells.shape, cells.width) for cells in numeric_cells(plan)] for plan in (first, second)]
     if shapes[0] != shapes[1] or first.reasons.keys() != second.reasons.keys():
         return False
     generator, numeric = torch.Generator().manual_seed(0), first.numeric
@@ -154,7 +154,8 @@ def anchors_of(plan: Plan) -> Tensor:
     return found if len(found) <= MOST_ANCHORS else found[:2]
 
 
-def _numeric_cells(plan: Plan) -> list[Cells]:
+def numeric_cells(plan: Plan) -> list[Cells]:
+    """The cells of the numeric block."""
     return [term.cells for source in plan.numeric.sources for term in source.terms if term.cells is not None]
 
 

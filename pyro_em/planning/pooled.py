@@ -1,19 +1,20 @@
 """A plan whose E-step sums over pieces, which may come from a stream or lie on other ranks."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from ..families import Moments, Quadratic, Statistics
+from ..families import Moments, Quadratic, Statistics, Totals
+from ..families.base import EMPTY
 from ..families.forms import TINY
 from ..posteriors import Cells
 from ..ranks import Ranks
 from .numeric import NumericBlock
 from .passes import Passes
-from .pieces import Piece, added, scaled
+from .pieces import Piece, added, numeric_cells, scaled
 from .plan import Expectation, Plan
 from .sources import Params
 
@@ -88,28 +89,40 @@ class Pooled(Plan):
             del piece  # or it would stay while the next is made
         return totals, statistics
 
-    @cached_property
-    def _own_rows(self) -> Piece:
-        return Piece(self.reference, self.reference, self.by_row)
-
     def _over_ranks(self, theta: Tensor) -> Sums:
-        """Centred sums do not add, and raw ones lose digits. So they are sent about a centre that all ranks know."""
-        forms = self.forms(theta)
-        near = self._own_rows.sums(theta)[1]
-        centres = {cells: _centre(own, forms[cells]) for cells, own in near.items() if isinstance(own, Moments)}  # type: ignore[arg-type]
-        shapes = [(len(theta), 3), *(part.shape for own in near.values() for part in own)]
-        sizes = [torch.Size(shape).numel() for shape in shapes]
+        """Centred sums do not add, and raw ones lose digits. So they are sent about a centre that all ranks know.
+
+        That is the cell's location, or its last mean. If the new mean lies too far from there, they are sent again.
+        """
+        forms, local = self.forms(theta), functools.cache(lambda: self._local(theta))
+        every = [*(block.cells for block in self.blocks), *([] if self.by_row else numeric_cells(self))]
+        last = self._last[1][1] if self._last else {}
+        centres = {cells: _centre(forms[cells], last.get(cells)) for cells in every if cells.quadratic}  # type: ignore[arg-type]
+        totals, statistics = self._exchanged(local, len(theta), every, centres)
+        if any(_has_lost_digits(statistics[cells], centre) for cells, centre in centres.items()):  # type: ignore[arg-type]
+            centres = {cells: statistics[cells][1].nan_to_num(0, 0, 0) for cells in centres}  # type: ignore[misc]
+            return self._exchanged(local, len(theta), every, centres)
+        return totals, statistics
+
+    def _exchanged(
+        self, local: Callable[[], Sums], starts: int, every: list[Cells], centres: Mapping[Cells, Tensor]
+    ) -> Sums:
+        shapes = [torch.Size((starts, 3))]
+        for cells in every:
+            tails = [(), (cells.width,), (cells.width, cells.width)] if cells.quadratic else [(cells.width,)]
+            shapes += [torch.Size((starts, *cells.shape, *tail)) for tail in tails]
+        sizes = [shape.numel() for shape in shapes]
 
         def work() -> Tensor:
-            totals, statistics = self._local(theta)
+            totals, statistics = local()
             if not statistics:
                 return torch.cat([totals.flatten(), totals.new_zeros(sum(sizes[1:]))])
-            parts = [part for cells in near for part in _about(statistics[cells], centres.get(cells))]
+            parts = [part for cells in every for part in _about(statistics[cells], centres.get(cells))]
             return torch.cat([part.flatten() for part in (totals, *parts)])
 
         flat = self.ranks.total(work, sum(sizes)).split(sizes)
         parts = iter(part.view(shape) for part, shape in zip(flat, shapes, strict=True))
-        return next(parts), {cells: _restored(own, parts, centres.get(cells)) for cells, own in near.items()}
+        return next(parts), {cells: _restored(parts, centres.get(cells)) for cells in every}
 
     def metric(self) -> Tensor:
         metric = self.reference.metric().clone()
@@ -121,12 +134,16 @@ class Pooled(Plan):
         raise ValueError("this needs a figure for each row at once, and the rows are not all in this process's memory")
 
 
-def _centre(sample: Moments, form: Quadratic) -> Tensor:
-    """The mean of the reference's rows in each cell; where it has next to none, the cell's own location."""
-    if form.root.shape[-1] != form.root.shape[-2]:
-        return sample.mean.nan_to_num(0, 0, 0)
-    location = torch.linalg.solve_ex(form.root, form.target[..., None])[0][..., 0]
-    return torch.where(sample.weight[..., None] > 0.01, sample.mean, location).nan_to_num(0, 0, 0)
+def _centre(form: Quadratic, last: Moments | None) -> Tensor:
+    if form.root.shape[-1] == form.root.shape[-2]:
+        return torch.linalg.solve_ex(form.root, form.target[..., None])[0][..., 0].nan_to_num(0, 0, 0)
+    return form.root.new_zeros(()) if last is None else last.mean[:1].nan_to_num(0, 0, 0)
+
+
+def _has_lost_digits(moments: Moments, centre: Tensor) -> bool:
+    offset = (moments.mean - centre).abs()
+    far = moments.weight[..., None] * offset.square() > 1e4 * moments.scatter.diagonal(0, -2, -1) + EMPTY
+    return bool((far & (offset > 1e-12 * centre.abs())).any())
 
 
 def _about(statistics: Statistics, centre: Tensor | None) -> Sequence[Tensor]:
@@ -136,10 +153,10 @@ def _about(statistics: Statistics, centre: Tensor | None) -> Sequence[Tensor]:
     return statistics.weight, statistics.weight[..., None] * (statistics.mean - centre), statistics.about(centre)
 
 
-def _restored(like: Statistics, parts: Iterator[Tensor], centre: Tensor | None) -> Statistics:
+def _restored(parts: Iterator[Tensor], centre: Tensor | None) -> Statistics:
     if centre is None:
-        return type(like)(*(next(parts) for _ in like))
-    weight, first, second = (next(parts) for _ in like)
+        return Totals(next(parts))
+    weight, first, second = next(parts), next(parts), next(parts)
     offset = first / weight.clamp(min=TINY)[..., None]
     return Moments(weight, centre + offset, second - first[..., None] * offset[..., None, :])
 

@@ -132,7 +132,7 @@ class Source:
         items = items_of(tree)
         flags = self.cut if len(self.cut) == len(items) else [False] * len(items)
         columns = [item for item, flag in zip(items, flags, strict=True) if flag]
-        if columns and all(isinstance(item, Array) for item in columns) and not size_of(columns):
+        if any(self.cut) and not size_of(columns or items):
             return None
         if len({item.shape[:1] if isinstance(item, Array) else () for item in columns} | {()}) != 2 or not all(
             isinstance(item, Array) and item.ndim for item in columns

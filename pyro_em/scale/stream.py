@@ -9,7 +9,7 @@ from itertools import groupby, islice
 import torch
 from torch import Tensor
 
-from ..em import search
+from ..em import search, subset
 from ..em.loop import Line
 from ..em.stepwise import online
 from ..kernels import threads
@@ -26,7 +26,6 @@ from .chunks import Chunk
 from .survey import Measure, survey
 from .table import Table
 
-SUBSET = 8192  # rows on which starts are raced, drawn as in memory
 _STRIPES, _LONGEST_RUN = 256, 1024  # a minibatch from a file is a run of rows from each of many stripes of it
 
 
@@ -81,13 +80,15 @@ class Stream:
 
     def small_plan(self) -> Plan | None:
         table = self.table
+        plan = self.reference.plan
         if table.ragged or len(table.sample) == table.rows:
-            return None
-        states = max(int(site.num_states) for part in self.plan.parts for site in part.latents)
-        size = min(max(SUBSET, 256 * states), sources.HELD_BYTES * table.rows // table.size)
-        size = min(max(size, len(table.sample)), table.rows)
-        within = self.ranks.first(lambda: torch.randint(table.rows // size, (size,)))
-        rows = table.take(within + torch.arange(size) * table.rows // size)
+            return subset.small_plan(plan, self.reference.rows.weights)
+        # The rows that a fit in memory would draw, unless they would take too much room.
+        states = max(int(site.num_states) for part in plan.parts for site in part.latents)
+        steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
+        size = max(max(subset._SUBSET, 256 * states) // steps, subset._FEWEST_SERIES)
+        size = min(size, max(sources.HELD_BYTES * table.rows // table.size, len(table.sample)), table.rows)
+        rows = table.take(self.ranks.first(lambda: subset._spread(size, table.rows)))
         return self.reference.plan_on(self.reference.anchor(rows) if self.reference.extra else rows)
 
     def minibatches(self, size: int) -> Iterator[Pooled]:
