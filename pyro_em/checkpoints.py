@@ -14,7 +14,7 @@ from .ranks import Ranks
 TIME_SHARE = 0.05  # of the fit, at most, that goes into writing
 
 
-class Checkpoint:
+class CheckpointFile:
     """Only the first rank touches the file. `describe` must be set before anything is offered."""
 
     describe: Callable[[Outcome], Estimate]

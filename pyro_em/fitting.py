@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .checkpoints import Checkpoint
+from .checkpoints import CheckpointFile
 from .data import convert, device_of, is_pandas
 from .errors import FitInterrupted, FitWarning
 from .method import Options
@@ -112,7 +112,9 @@ def fit(
     _check_agreement(ranks, inference, options, reading, checkpoint is None)
 
     with isolated(seed):
-        job = Job(inference, options, None if checkpoint is None else Checkpoint(checkpoint, inference, ranks), device)
+        job = Job(
+            inference, options, None if checkpoint is None else CheckpointFile(checkpoint, inference, ranks), device
+        )
         table = None
         if batches is not None or ranks.size > 1 or (inference == "em" and is_too_large((args, dict(model_kwargs)))):
             source = ranks.own(lambda: _source(args, model_kwargs, batches, weights, dtype, job, ranks))
@@ -158,6 +160,7 @@ def _check_agreement(ranks: Ranks, inference: str, options: Options, reading: Re
         "init": sorted(reading.values),
         "checkpoint": unkept,
     }
+    told |= {name: getattr(options, name) is None for name in ("guide", "optim", "loss", "held_out", "callback")}
     for rank, theirs in enumerate(found := ranks.share(lambda: told)):
         if differing := [name for name in told if theirs[name] != found[0][name]]:
             raise ValueError(f"rank 0 and rank {rank} were given different `{differing[0]}`; give all the same options")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -38,3 +38,12 @@ class Outcome:
     interrupted: bool = False
     approximation: Any = None  # a `variational.Approximation`, where the posterior was learned
     log_likelihood: float | None = None  # of all the data, where the method knows it
+
+
+class Checkpoint(Protocol):
+    """Where a method keeps its state, in case the process dies."""
+
+    saved: dict[str, Any] | None  # the state that an earlier run offered
+
+    def offer(self, snapshot: Callable[[], tuple[Outcome, dict[str, Any]]], last: bool = False) -> None:
+        """Write the best fit so far and the state, if it is time to."""

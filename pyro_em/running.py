@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .analysis.criteria import sample_size
-from .checkpoints import Checkpoint
+from .checkpoints import CheckpointFile
 from .data import checked_weights, convert
 from .em import search
 from .em.minibatches import Held
@@ -21,6 +21,7 @@ from .program.loading import require_separate_rows
 from .result import Fit
 from .scale import Stream, Table
 from .scale.chunks import Slot, items_of
+from .scale.sources import HELD_BYTES
 from .scaled import ScaledFit
 
 _UNFITTED = Outcome({}, False, "", dict)
@@ -32,7 +33,7 @@ class Job:
 
     inference: str
     options: Options
-    checkpoint: Checkpoint | None
+    checkpoint: CheckpointFile | None
     device: torch.device | None
 
     def in_memory(self, program: Program, weights: Any, labels: Mapping[str, tuple[Any, ...]]) -> Fit:
@@ -51,7 +52,7 @@ class Job:
         else:
             from .variational import train
 
-            outcome = train(program, self.inference, options)
+            outcome = train(program, self.inference, options, self.checkpoint)
         return Fit(_written(describe(outcome)))
 
     def by_parts(self, table: Table) -> Fit:
@@ -75,7 +76,33 @@ class Job:
         return ScaledFit(_written(describe(outcome)), table, stream)
 
     def _by_parts_under_svi(self, table: Table) -> Fit:
-        raise ValueError("not yet")
+        from .variational import train
+        from .variational.shards import Shard
+
+        ranks, source = table.ranks, table.source
+        if table.ragged or ranks.size == 1 or self.inference != "vae" or any(ranks.share(lambda: source.streamed)):
+            raise ValueError(
+                f"inference={self.inference!r} takes `batches` only if they can be joined in memory ({HELD_BYTES:,} "
+                'bytes), and distributed=True is for "em" and "vae", on arrays whose first dimension is the rows. '
+                'Pass the data as arrays, or use inference="em".'
+            )
+        program, sample = table.agreed(table.sample), table.sample
+        chunk = ranks.own(lambda: next(source.chunks(table.rows + 1), None))
+        own = ranks.own(lambda: table.shard(program, chunk))
+        weights = None if chunk is None else chunk.weights
+        if weights is not None and not weights.any():
+            own = None
+        total = 0.0 if chunk is None else len(chunk) if weights is None else float(weights.sum())
+        rows, totals = zip(*ranks.share(lambda: (0 if own is None else own.rows, total)), strict=True)
+        inflated = torch.ones(len(sample)) if sample.weights is None else sample.weights
+        options = replace(self.options, weights=inflated * sum(totals) / inflated.sum())
+
+        def describe(outcome: Outcome) -> Estimate:
+            return Estimate(program, outcome, "vae", options, extent=_extent(table, table.rows, sum(totals)))
+
+        self._keep_with(describe)
+        outcome = train(program, "vae", options, self.checkpoint, Shard(own, weights, ranks, rows))
+        return ScaledFit(_written(describe(outcome)), table)
 
     def _keep_with(self, describe: Callable[[Outcome], Estimate]) -> None:
         if self.checkpoint is not None:

@@ -208,8 +208,8 @@ class Climbs:
         return torch.from_numpy(candidates)
 
     def _jump(self, climb: Climb, update: Update, place: int, gain: float) -> bool:
-        # A gain within rounding is a toss of a coin, which would make the path depend on the order of the sums.
-        least = 0 if climb.revival is not None else climb.rounding
+        # The sign of a change within rounding would make the path depend on the order of the sums.
+        least = 0 if climb.revival is not None else -min(4 * climb.rounding, 1e-14 * abs(climb.objective))
         gained = least <= gain < math.inf and not update.below_floor[place]
         if climb.revival is not None and not gained:
             self._converge(climb)
@@ -236,7 +236,7 @@ class Climbs:
     def _consider_stopping(self, climb: Climb, gain: float) -> None:
         """A direction that converges at rate λ has gain / (1 − λ²) left, which is below gain / (1 − λ)."""
         tol, accelerate = self.rule.tol, self.rule.accelerate
-        near = gain * climb.slowest <= tol and (climb.pace <= 10 * tol or not accelerate)
+        near = gain * climb.slowest <= tol and (climb.pace <= 10 * tol or gain <= 1e-4 * tol or not accelerate)
         if tol == 0 or not (near or gain <= climb.rounding):
             return
         # A probability that has all but vanished, and is now growing, gains nothing for a long time and then a lot.

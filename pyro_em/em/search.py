@@ -1,15 +1,14 @@
 """Choose starts, race them, and report the winner."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels import threads
-from ..method import Options, Outcome
+from ..method import Checkpoint, Options, Outcome
 from ..planning import Plan, diagnosis
 from ..progress import Progress
 from .labels import relabelled
@@ -22,15 +21,6 @@ from .stepwise import online
 MOST_STARTS, FEWEST_STARTS = 40, 8
 MOST_MINIBATCHES = 2000  # each costs a reading of the model, so small ones are not taken for a whole pass
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
-
-
-class Checkpoint(Protocol):
-    """Where a race is kept, in case the process dies."""
-
-    saved: dict[str, Any] | None  # what `Race.state` gave
-
-    def offer(self, snapshot: Callable[[], tuple[Outcome, dict[str, Any]]], last: bool = False) -> None:
-        """Write the best fit so far and the state of the race, if it is time to."""
 
 
 def search(plan: Plan, options: Options, data: Data | None = None, checkpoint: Checkpoint | None = None) -> Outcome:

@@ -1,12 +1,13 @@
 """Check that taking rows apart has kept the model's meaning: each row has one density, whatever its company."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
+from ..errors import DataError
+from ..program import Program
 from ..program.sites import REACHES
 from .plan import Plan
+from .priors import Priors
 
 
 def probe(plan: Plan) -> tuple[dict[str, Tensor], Tensor]:
@@ -24,11 +25,20 @@ def agree(first: Tensor, second: Tensor) -> bool:
     return first.shape == second.shape and torch.allclose(first, second, 1e-8, 1e-7, equal_nan=True)
 
 
-def require_same_priors(reference: Plan, plan: Plan, params: Mapping[str, Tensor], purpose: str) -> None:
+def require_same_priors(reference: Program, other: Program, purpose: str) -> None:
     """Raise if the log prior depends on which rows the model was given."""
-    if not agree(*(torch.tensor(each.log_prior(params)) for each in (reference, plan))):
-        names = [site.name for site in reference.program.priors or plan.program.priors]
-        raise ValueError(
-            f"a prior or penalty (among {names[:8]}) is computed from the data or from its length, so {purpose} would "
-            "change it. Compute its arguments once, outside the model, and pass them in."
-        )
+    if not reference.priors and not other.priors:
+        return
+    generator = torch.Generator().manual_seed(0)
+    values = {name: item.nudged(item.value, generator) for name, item in reference.free.items()}
+    found: list[dict[str, Tensor]] = []
+    for program in (reference, other):
+        priors = Priors(program, program.priors).replay(values)
+        found.append(dict(zip((site.name for site in program.priors), priors, strict=True)))
+    for name in found[0] | found[1]:
+        if name not in found[0].keys() & found[1].keys() or not agree(found[0][name], found[1][name]):
+            raise DataError(
+                name,
+                f"this prior or penalty is computed from the data or from its length, so {purpose} would change it. "
+                "Compute its arguments once, outside the model, and pass them in.",
+            )

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..errors import DataError, IntractableError
 from ..planning import Plan, make_plan, require_fittable
 from ..planning.cost import seconds_a_pass
-from ..planning.independence import agree, probe, require_same_priors
+from ..planning.independence import agree, probe
 from ..planning.links import distinct
 from ..planning.pieces import BLOCK_SECONDS, MOST_ANCHORS, Piece, Unmatched, anchors_of, same_numeric_cells, witnesses
 from ..program import Program
@@ -159,14 +159,7 @@ class _Pass:
             pointwise[-len(reference.anchored) :], reference.pointwise[reference.anchored]
         ):
             raise dependent_rows(program, PURPOSE)
-        require_same_priors(reference.plan, plan, reference.params, PURPOSE)
-        if held := program.reading.fixed & program.parameters.keys() - self.table.reading.values.keys():
-            ours, theirs = (self.table.read(some).parameters for some in (reference.rows, rows))
-            if changed := sorted(name for name in held if not agree(ours[name].value, theirs[name].value)):
-                raise ValueError(
-                    f"{changed[0]!r} is fixed at a value that is computed from the data, so {PURPOSE} would change it. "
-                    "Give its value in `init=`."
-                )
+        self.table.require_same_constants(program, reference.rows, plan.program, rows)
 
 
 def _require_data_in_batches(reference: Reference, found: list[Findings]) -> None:

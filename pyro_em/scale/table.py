@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..errors import DataError, IntractableError
+from ..planning.independence import agree, require_same_priors
 from ..program import Call, Program, Reading, Role
-from ..program.loading import load_program, require_rows_alone, require_separate_rows, reread
+from ..program.loading import dependent_rows, load_program, require_rows_alone, require_separate_rows, reread
 from ..ranks import Ranks
 from . import sources
 from .chunks import Batch, Chunk, joined, same, size_of
@@ -86,6 +87,28 @@ class Table:
         """The model on some rows, with the parameters that it has in `program`."""
         with renumbered(chunk):
             return reread(program, Call(self.model, *chunk.arguments(self.source.objects)))
+
+    def shard(self, program: Program, chunk: Chunk | None) -> Program | None:
+        """As `reread`, with the checks that need no plan."""
+        if chunk is None:
+            return None
+        own = self.reread(program, chunk)
+        if not _has_rows(own, chunk):
+            raise dependent_rows(program, PURPOSE)
+        self.require_same_constants(program, self.sample, own, chunk)
+        return own
+
+    def require_same_constants(self, program: Program, rows: Chunk, other: Program, other_rows: Chunk) -> None:
+        """Raise if a prior, or the value of a fixed parameter, depends on which rows the model is given."""
+        require_same_priors(program, other, PURPOSE)
+        if held := program.reading.fixed & program.parameters.keys() - self.reading.values.keys():
+            with torch.random.fork_rng(devices=[]):
+                ours, theirs = (self.read(some).parameters for some in (rows, other_rows))
+            if changed := sorted(name for name in held if not agree(ours[name].value, theirs[name].value)):
+                raise ValueError(
+                    f"{changed[0]!r} is fixed at a value that is computed from the data, so {PURPOSE} would change it. "
+                    "Give its value in `init=`."
+                )
 
     def take(self, places: Tensor) -> Chunk:
         """The rows at these rising positions, on every rank."""

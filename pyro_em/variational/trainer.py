@@ -38,10 +38,11 @@ class Trainer:
         buffers: Buffers,
         options: Options,
         by_turns: bool,
+        weights: Weights | None = None,
     ) -> None:
         self.pair, self.batcher, self.options, self.by_turns = pair, batcher, options, by_turns
         held = pair.program.reading.fixed | pair.spread
-        self.weights = Weights(pair.parameters, start, held, pair.dtype, list(buffers.values.values()))
+        self.weights = weights or Weights(pair.parameters, start, held, pair.dtype, list(buffers.values.values()))
         self.of_guide = [name for name in self.weights.leaves if name not in pair.program.parameters]
         self.of_model = [name for name in self.weights.leaves if name in pair.program.parameters]
         self.prior_weight = torch.ones((), dtype=pair.dtype) if options.kl_warmup else None
@@ -65,6 +66,10 @@ class Trainer:
         parts = pair or self.pair, batcher or self.batcher, self.weights, moving, frequencies, self.prior_weight
         return Elbo(*parts) if self.options.loss is None else BorrowedLoss(*parts, self.options.loss)
 
+    def moving(self, names: Sequence[str]) -> Objective:
+        """The objective whose gradient an ascent follows."""
+        return self.objective(names)
+
     def judge(self, rows: Tensor | None = None) -> Judge:
         """A judge on these rows, or on the training rows."""
         most = JUDGED_ROWS_WITH_NETWORKS if self.pair.layout.network_weights else JUDGED_ROWS
@@ -76,7 +81,7 @@ class Trainer:
     def ascent(self, schedule: Schedule, after_step: Callable[[], None]) -> Ascent:
         """An ascent in all the weights. A step is one update of the model's parameters."""
         names = self.of_model if self.by_turns else [*self.of_model, *self.of_guide]
-        main = self.objective(names), self._optimiser(names, borrow=True)
+        main = self.moving(names), self._optimiser(names, borrow=True)
         turns = [(self.objective(self.of_guide), self._optimiser(self.of_guide))] * E_STEPS if self.by_turns else []
         moves = [*turns, main] if names else turns
 

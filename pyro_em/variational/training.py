@@ -1,5 +1,6 @@
 """`train`: a program and its options in, an outcome with a learned posterior out."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.distributions import transform_to
 
-from ..method import Options, Outcome
+from ..method import Checkpoint, Options, Outcome
 from ..program import Program
 from ..program.loading import require_separate_rows
 from ..program.modules import Buffers, module_mode
 from ..progress import Progress
-from . import checks, holding, reach, starts
+from . import checks, holding, reach, resuming, starts
 from .approximation import Approximation
 from .ascent import Ascent, Schedule
 from .batches import Batcher
@@ -25,6 +26,7 @@ from .pair import Pair, Way
 from .probing import chunk_size, find_batcher, modules_of
 from .proposals import propose
 from .routes import whole_pair
+from .shards import Shard, ShardTrainer
 from .summed import SummedPair
 from .trainer import Trainer
 from .whole import WholePair
@@ -35,8 +37,16 @@ TOL, TOL_PER_ROW = 0.01, 1e-5
 NETWORK_TOL_PER_ROW = 2e-3
 
 
-def train(program: Program, inference: str, options: Options) -> Outcome:
-    """Fit by SVI with an amortized guide ("vae"), or with a q for each row ("variational_em")."""
+def train(
+    program: Program, inference: str, options: Options, checkpoint: Checkpoint | None = None, shard: Shard | None = None
+) -> Outcome:
+    """Fit by SVI with an amortized guide ("vae"), or with a q for each row ("variational_em").
+
+    With a `shard`, `program` has a sample of all the ranks' rows, whose weights make it stand for them.
+    """
+    if checkpoint is not None and checkpoint.saved is not None:
+        torch.set_rng_state(checkpoint.saved["random"])
+    random = torch.get_rng_state()
     by_turns = inference == "variational_em"
     if by_turns:
         options = replace(options, guide=None, loss=None, held_out=None)
@@ -58,17 +68,26 @@ def train(program: Program, inference: str, options: Options) -> Outcome:
                 if options.optim is None and options.max_steps != 0:
                     far = reach.bring_within_reach(layout, guide, options.weights)
         run = _Training(layout, guide, options, by_turns, whole)
+    run.checkpoint, run.random, run.shard = checkpoint, random, shard
     with run.buffers.in_place():
         try:
             run.climb(far)
         except KeyboardInterrupt:
             run.interrupted = True
         run.finish()
-    return run.outcome()
+    outcome = run.outcome()
+    if checkpoint is not None and run.resumable is not None and not run.interrupted:
+        checkpoint.offer(lambda: (outcome, run.resumable), last=True)  # type: ignore[arg-type, return-value]
+    return outcome
 
 
 class _Training:
-    """One fit, from its start to its outcome."""
+    """One fit, from its start to its outcome. `common` is the trainer on `program`, where a shard has another."""
+
+    checkpoint: Checkpoint | None
+    random: Tensor
+    shard: Shard | None
+    resumable: dict[str, Any] | None = None  # the state at the end of the main ascent
 
     def __init__(
         self, layout: Layout, guide: Callable[..., Any], options: Options, by_turns: bool, whole: WholePair | None
@@ -87,34 +106,39 @@ class _Training:
         dtype = torch.float32 if whole is None and _single_precision_serves(layout, options) else torch.float64
         self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
         pair, batcher = whole or Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
-        self.trainer = Trainer(pair, batcher, initial, self.buffers, options, by_turns)
+        self.trainer = self.common = Trainer(pair, batcher, initial, self.buffers, options, by_turns)
         self.history = History(self.program, options.weights)
         self.ascent: Ascent | None = None
         self.interrupted = self.called_off = self.validating = False
 
     def climb(self, far: bool) -> None:
         """If the start is `far` from the data, the model's parameters are brought to them first."""
-        trainer, options = self.trainer, self.options
-        borrowed = holding.may_overfit(trainer, options)
-        held_out = holding.DEFAULT_SHARE if borrowed else options.held_out
-        self.validating = held_out is not None
-        judge: Callable[[], float] | None
-        if held_out is not None:
-            judge = holding.held_out_judge(trainer, self.guide, held_out)
-        else:
-            judge = None if options.tol == 0 else trainer.judge()
+        options, shard, saved = self.options, self.shard, self.checkpoint and self.checkpoint.saved
+        if shard is not None:
+            self.trainer = shard.ranks.own(lambda: ShardTrainer(self.common, self.guide, self.buffers, shard))
+        trainer = self.trainer
+        borrowed = self._may_overfit()
+        judge = self._judge(holding.DEFAULT_SHARE if borrowed else options.held_out)
         if not trainer.weights.leaves:
             return
         most = MAX_STEPS if options.max_steps is None else options.max_steps
         with (
             module_mode(True, *self.pair.owners),
             holding.input_dropout(self.guide, trainer),
-            Progress("SVI", options.progress, options.max_steps) as progress,
+            Progress("SVI", options.progress and not (shard and shard.ranks.rank), options.max_steps) as progress,
         ):
-            self._start(far)
+            if saved:
+                resuming.restore_weights(saved, self.common)
+                self.history.lines, self.history.marks = list(saved["lines"]), dict(saved["marks"])
+            else:
+                self._start(far)
+            if shard is not None:
+                self._agree()
+                torch.default_generator.manual_seed(int(torch.randint(2**62, ())) + shard.ranks.rank)
             idle_rounds = 3 if self.validating else 6
             self._ascend(Schedule(most, judge, self._tol, idle_rounds, options.kl_warmup, self._total_weight), progress)
             assert self.ascent is not None
+            self.resumable = self._state() if self.checkpoint else None
             if borrowed and self.ascent.settled:
                 # The rows that were kept out still have something to teach, while the rate runs down.
                 self.ascent.finish()
@@ -123,27 +147,67 @@ class _Training:
                 self._ascend(Schedule(steps, rate=0.5, taper=1.0), progress)
                 self.ascent.settled = first.settled and not self.ascent.diverged
 
+    def _may_overfit(self) -> bool:
+        own = holding.may_overfit(self.trainer, self.options)
+        if self.shard is None:
+            return own
+        agreed = all(self.shard.ranks.share(lambda: own or not self.shard or self.shard.program is None))
+        return agreed and self.layout.network_weights > sum(self.shard.rows)
+
+    def _judge(self, held_out: Any) -> Callable[[], float] | None:
+        self.validating = held_out is not None
+        if held_out is None and self.options.tol == 0:
+            return None
+
+        def own() -> Callable[[], float]:
+            trainer = self.trainer
+            return trainer.judge() if held_out is None else holding.held_out_judge(trainer, self.guide, held_out)
+
+        shard = self.shard
+        return own() if shard is None else shard.averaged(shard.ranks.own(own if shard.program else self.trainer.judge))
+
+    def _agree(self) -> None:
+        """Give every rank the first one's weights, and its modules' buffers."""
+        if self.shard is not None:
+            self.trainer.weights.restore(self.shard.ranks.first(self.trainer.weights.snapshot, self.shard.first))
+
+    def _state(self) -> dict[str, Any]:
+        assert self.ascent is not None
+        return resuming.state_of(self.ascent, self.history, self.common, self.random)
+
+    def _snapshot(self) -> tuple[Outcome, dict[str, Any]]:
+        params, approximation = self._approximation(self.trainer.weights.values(torch.float64))
+        status = f"checkpointed after {len(self.history.lines)} steps, before convergence"
+        history = History(self.program, self.options.weights)  # with no marks, each of which would cost a pass
+        history.lines = self.history.lines
+        return Outcome(params, False, status, history, approximation=approximation), self._state()
+
+    def _approximation(self, values: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Approximation | None]:
+        params = {name: values[name] for name in self.program.parameters}
+        own = {name: values[name] for name in self.pair.proposal.parameters}
+        guide: Any = self.guide
+        if isinstance(self.pair, WholePair):
+            params, guide = self.pair.reported(params), self.pair
+        if isinstance(self.pair, SummedPair):
+            return params, None
+        modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
+        return params, Approximation(self.program, guide, params, own, Buffers(modules, torch.float64))
+
     def finish(self) -> None:
         """Settle on the best point."""
-        if self.ascent is not None:
+        if self.ascent is not None and not (self.shard and self.interrupted):  # the others may be anywhere
             self.ascent.finish(at_best=self.options.tol != 0 or self.validating or self.interrupted)
+            self._agree()
 
     def outcome(self) -> Outcome:
         values = self.trainer.weights.values(torch.float64)
-        values |= _medians(self.pair, values, self.trainer.batcher.style)
-        params = {name: values[name] for name in self.program.parameters}
-        own = {name: values[name] for name in self.pair.proposal.parameters}
+        medians = functools.partial(_medians, self.pair, values, self.common.batcher.style)
+        values |= medians() if self.shard is None or self.interrupted else self.shard.ranks.first(medians)
         for name, item in self.pair.proposal.parameters.items():
             if isinstance(item.leaf, torch.nn.Parameter):
-                item.write(own[name])
+                item.write(values[name])
         self.buffers.write()
-        modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
-        guide: Any = self.guide
-        approximation = None
-        if isinstance(self.pair, WholePair):
-            params, guide = self.pair.reported(params), self.pair
-        if not isinstance(self.pair, SummedPair):
-            approximation = Approximation(self.program, guide, params, own, Buffers(modules, torch.float64))
+        params, approximation = self._approximation(values)
         converged, status = self._status()
         messages = [] if converged or self.called_off or self.options.tol == 0 else [f"not converged: {status}"]
         status += "; q is the exact posterior" * (approximation is None)
@@ -154,7 +218,7 @@ class _Training:
             self._close_history(params)
             if not self.interrupted and self.history.lines[1:]:
                 pair = Pair(self.layout, self.pair.proposal)
-                messages += checks.collapse_warnings(pair, values, Batcher(self.layout, self.trainer.batcher.style))
+                messages += checks.collapse_warnings(pair, values, Batcher(self.layout, self.common.batcher.style))
         return Outcome(params, converged, status, self.history, messages, self.interrupted, approximation)
 
     def _batcher(self, initial: Mapping[str, Tensor]) -> Batcher:
@@ -168,7 +232,7 @@ class _Training:
         return batcher
 
     def _start(self, far: bool) -> None:
-        trainer, options = self.trainer, self.options
+        trainer, options = self.common, self.options
         searched = starts.searched_by_em(self.layout, options)
         if searched is not None:
             trainer.weights.set(searched)
@@ -192,7 +256,8 @@ class _Training:
 
     def _ascend(self, schedule: Schedule, progress: Progress) -> None:
         trainer, options, lines = self.trainer, self.options, self.history.lines
-        small = not self.layout.network_weights
+        small = not self.layout.network_weights and self.shard is None
+        checkpoint = self.checkpoint if self.ascent is None else None  # the short ascent at the end is not kept
 
         def set_prior_weight() -> None:
             if trainer.prior_weight is not None:
@@ -208,13 +273,18 @@ class _Training:
                 progress.show(len(lines), sum(trainer.last))
             if options.callback is not None:
                 held_out = self.ascent.score if options.held_out is not None else None
-                if options.callback(Step(len(lines), sum(trainer.last), held_out, self._params)) is True:
+                stop = options.callback(Step(len(lines), sum(trainer.last), held_out, self._params)) is True
+                if stop if self.shard is None else self.shard.ranks.total(lambda: torch.tensor([stop]), 1):
                     self.ascent.stopped = self.called_off = True
+            if checkpoint is not None:
+                checkpoint.offer(self._snapshot)
 
         if small and not lines:
             self.history.marks[0] = self._params()
         set_prior_weight()
         self.ascent = trainer.ascent(schedule, after_step)
+        if checkpoint is not None and checkpoint.saved is not None:
+            resuming.restore_ascent(checkpoint.saved, self.ascent)
         self.ascent.run()
 
     def _params(self) -> dict[str, Tensor]:
@@ -228,8 +298,11 @@ class _Training:
             with torch.no_grad():
                 log_prior = self.trainer.pair.evaluate(self.trainer.weights.values(), judge.batches[0]).log_prior()
             prior = 0.0 if log_prior is None else float(log_prior)
-        self.history.marks[len(self.history.lines)] = params
-        self.history.lines.append((judge() - prior, prior))
+        if self.shard is None:
+            self.history.marks[len(self.history.lines)] = params
+            self.history.lines.append((judge() - prior, prior))
+        elif not self.interrupted:
+            self.history.lines.append((self.shard.averaged(judge)() - prior, prior))
 
     def _status(self) -> tuple[bool, str]:
         ascent, steps = self.ascent, len(self.history.lines)

@@ -117,12 +117,26 @@ def markov(series):
             pyro.sample(f"y_{t}", dist.Normal(loc[z], sd[z]), obs=series[:, t])
 
 
+class Network(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = torch.nn.Sequential(torch.nn.Linear(1, 128), torch.nn.Tanh(), torch.nn.Linear(128, 8))
+
+    def forward(self, x):
+        pyro.module("decoder", self.decoder)
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Normal(torch.zeros(1), 1.0).to_event(1))
+            pyro.sample("x", dist.Normal(self.decoder(z), 0.3).to_event(1), obs=x)
+
+
 def data(model, rows=ROWS):
     rng = np.random.default_rng(0)
     z = np.sort(rng.random(rows) < 0.4).astype(int)
     y, x = rng.normal(3.0 * z - 1.5), rng.normal(size=rows)
     if model is mixture:
         return (np.stack([y, 0.5 * y + x], 1),)
+    if model is Network:
+        return (np.tanh(np.sort(x)[:, None] * np.linspace(-2, 2, 8)) + 0.3 * rng.normal(size=(rows, 8)),)
     if model is raters:
         rater = np.sort(rng.integers(3, size=rows))
         rater[[701, 702, 703]] = 3

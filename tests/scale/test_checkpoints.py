@@ -1,5 +1,7 @@
 """A fit that dies goes on from its checkpoint."""
 
+import time
+
 import numpy as np
 import pytest
 from cases import counts, data, largest_difference, mixture, parts, priors, shrink
@@ -80,3 +82,27 @@ def test_a_file_that_is_not_this_fits_checkpoint_is_left_alone(path):
         fit(mixture, x, checkpoint=path)
     with pytest.raises(FileNotFoundError):
         fit(mixture, x, checkpoint=path.parent / "absent" / "fit.pt")
+
+
+@pytest.mark.parametrize("inference", ["vae", "variational_em"])
+def test_svi_goes_on_from_its_weights_and_its_schedule(inference, tmp_path):
+    path, (y,), steps = tmp_path / "fit.pt", data(priors, 300), []
+
+    def die(step):
+        if step.step == 60:
+            raise Died
+        time.sleep(0.01)
+
+    with pytest.raises(Died):
+        fit(priors, y, inference=inference, checkpoint=path, callback=die, starts=1)
+    kept = load(path, priors)
+    assert "checkpointed after" in kept.status and kept.posterior()["z"].probs.shape == (300, 2)
+    with pytest.raises(ValueError, match="other data"):
+        fit(priors, y + 0.1, inference=inference, checkpoint=path)
+
+    found = fit(priors, y, inference=inference, checkpoint=path, callback=lambda step: steps.append(step.step))
+    assert found.converged and steps[0] == len(kept.history) + 1
+    assert np.array_equal(found.history["elbo"][: len(kept.history)], kept.history["elbo"])
+    assert largest_difference(found.params, fit(priors, y, seed=0).params) < 0.02
+    again = fit(priors, y, inference=inference, checkpoint=path, callback=die)
+    assert largest_difference(again.params, found.params) < 1e-12

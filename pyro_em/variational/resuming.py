@@ -1,0 +1,44 @@
+"""The state of an ascent, as tensors and plain data for a checkpoint."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .ascent import Ascent
+from .history import History
+from .trainer import Trainer
+
+_CHECKED_ROWS = 256
+
+
+def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Tensor) -> dict[str, Any]:
+    """`random` is the generator's state when the fit began, which decides what rows are held out."""
+    counters = {name: value for name, value in vars(ascent).items() if isinstance(value, int | float)}
+    state = {"counters": counters, "weights": ascent.weights.snapshot(), "best": ascent._best, "random": random}
+    return state | {"lines": list(history.lines), "marks": dict(history.marks), "check": _check(common)}
+
+
+def restore_weights(state: Mapping[str, Any], common: Trainer) -> None:
+    """Raise unless they give the score that they did."""
+    fits = [tensor.shape for tensor in state["weights"]] == [tensor.shape for tensor in common.weights.state]
+    if fits:
+        common.weights.restore(state["weights"])
+    if not fits or not all(
+        math.isclose(*both, rel_tol=1e-5) for both in zip(_check(common), state["check"], strict=True)
+    ):
+        raise ValueError(
+            "the checkpoint holds a fit of another model or guide, or of other data, weights or fixed values. "
+            "Delete it to start afresh, or give another file's name."
+        )
+
+
+def restore_ascent(state: Mapping[str, Any], ascent: Ascent) -> None:
+    """It goes on with a new round, at whose start Adam forgets its moments anyway."""
+    vars(ascent).update(state["counters"], _best=state["best"], _round_end=0, stopped=False)
+
+
+def _check(trainer: Trainer) -> list[float]:
+    rows = trainer.all_rows
+    return [len(rows), trainer.judge(rows[:: math.ceil(len(rows) / _CHECKED_ROWS)])()]
