@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .approximation import _digest
 from .ascent import Ascent
 from .history import History
 from .trainer import Trainer
@@ -17,17 +18,16 @@ def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Te
     """`random` is the generator's state when the fit began, which decides what rows are held out."""
     counters = {name: value for name, value in vars(ascent).items() if isinstance(value, int | float)}
     state = {"counters": counters, "weights": ascent.weights.snapshot(), "best": ascent._best, "random": random}
-    return state | {"lines": list(history.lines), "marks": dict(history.marks), "check": _check(common)}
+    state |= {"data": _digest(common.pair.program.call), "score": _score(common)}
+    return state | {"lines": list(history.lines), "marks": dict(history.marks)}
 
 
 def restore_weights(state: Mapping[str, Any], common: Trainer) -> None:
-    """Raise unless they give the score that they did."""
+    """Raise unless the data is the same, and the weights give the score that they did."""
     fits = [tensor.shape for tensor in state["weights"]] == [tensor.shape for tensor in common.weights.state]
-    if fits:
+    if fits := fits and state["data"] == _digest(common.pair.program.call):
         common.weights.restore(state["weights"])
-    if not fits or not all(
-        math.isclose(*both, rel_tol=1e-5) for both in zip(_check(common), state["check"], strict=True)
-    ):
+    if not fits or not math.isclose(_score(common), state["score"], rel_tol=1e-6):
         raise ValueError(
             "the checkpoint holds a fit of another model or guide, or of other data, weights or fixed values. "
             "Delete it to start afresh, or give another file's name."
@@ -39,6 +39,6 @@ def restore_ascent(state: Mapping[str, Any], ascent: Ascent) -> None:
     vars(ascent).update(state["counters"], _best=state["best"], _round_end=0, stopped=False)
 
 
-def _check(trainer: Trainer) -> list[float]:
+def _score(trainer: Trainer) -> float:
     rows = trainer.all_rows
-    return [len(rows), trainer.judge(rows[:: math.ceil(len(rows) / _CHECKED_ROWS)])()]
+    return trainer.judge(rows[:: math.ceil(len(rows) / _CHECKED_ROWS)])()

@@ -21,6 +21,7 @@ from .pair import Pair
 from .probing import find_batcher, splits
 from .proposals import propose
 from .trainer import Trainer
+from .whole import WholePair
 
 
 @dataclass(frozen=True)
@@ -60,21 +61,17 @@ class ShardTrainer(Trainer):
     """
 
     def __init__(self, common: Trainer, guide: Callable, buffers: Buffers, shard: Shard) -> None:
-        self.shard, pair, options = shard, common.pair, common.options
-        batcher = common.batcher
-        initial = {name: item.value for name, item in pair.parameters.items()}
-        if pair.layout.rows >= 4 and not splits(
-            Pair(pair.layout, pair.proposal, spread=pair.spread), initial, "arguments"
-        ):
-            raise ValueError(
-                "distributed=True: the guide cannot be run on some of the rows alone. It must have no parameter for "
-                "each row, and take no summary of the rows that it is given."
-            )
+        self.shard, pair, batcher, options = shard, common.pair, common.batcher, common.options
+        if not isinstance(pair, WholePair) and pair.layout.rows >= 4:
+            initial = {name: item.value for name, item in pair.parameters.items()}
+            if not splits(Pair(pair.layout, pair.proposal, spread=pair.spread), initial, "arguments"):
+                raise ValueError(
+                    "distributed=True: the guide cannot be run on some of the rows alone. It must have no parameter "
+                    "for each row, and take no summary of the rows that it is given."
+                )
         if shard.program is not None:
-            layout = Layout(shard.program)
-            proposal = replace(propose(guide, layout), parameters=pair.proposal.parameters)
-            style = find_batcher(Pair(layout, proposal, spread=pair.spread), {}).style
-            pair, batcher = Pair(layout, proposal, pair.dtype, pair.spread), Batcher(layout, style, pair.dtype)
+            pair, batcher = _on(shard.program, pair, guide)
+            layout = pair.layout
             weights = torch.ones(layout.rows) if shard.weights is None else shard.weights
             size = options.batch_size and max(math.ceil(options.batch_size * layout.rows / sum(shard.rows)), 2)
             options = replace(options, weights=weights * shard.holders, batch_size=size)
@@ -90,6 +87,15 @@ class ShardTrainer(Trainer):
             return optimiser
         # Rates come from random probes, and the weights would drift apart if they differed in the least.
         return Adam(optimiser.leaves, lambda: self.shard.ranks.first(lambda: self._common_rates(names)))
+
+
+def _on(program: Program, pair: Pair, guide: Callable) -> tuple[Pair, Batcher]:
+    if isinstance(pair, WholePair):
+        return (whole := pair.on(program)), Batcher(whole.layout, None)
+    layout = Layout(program)
+    proposal = replace(propose(guide, layout), parameters=pair.proposal.parameters)
+    style = find_batcher(Pair(layout, proposal, spread=pair.spread), {}).style
+    return Pair(layout, proposal, pair.dtype, pair.spread), Batcher(layout, style, pair.dtype)
 
 
 class _Averaged(Objective):

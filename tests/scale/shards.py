@@ -83,15 +83,19 @@ def em(rank, size, folder):
 
 def vae(rank, size, folder):
     arrays = shard(cases.data(cases.priors), rank, size)
-    fit = pyro_em.fit(cases.priors, *arrays, inference="vae", distributed=True, seed=0, checkpoint=folder / "vae.pt")
+    fit = pyro_em.fit(
+        cases.priors, *arrays, inference="vae", distributed=True, seed=0, tol=0.5, checkpoint=folder / "vae.pt"
+    )
     found = {"classes": summary(fit) | {"objective": float(fit.history["objective"].iloc[-1]), "printed": str(fit)}}
 
     torch.manual_seed(rank)  # each rank's network starts elsewhere
     (x,), network = cases.data(cases.Network), cases.Network()
-    stop = (lambda step: step.step == 300) if rank == size - 1 else (lambda step: None)
+    stop = (lambda step: step.step == 150) if rank == size - 1 else (lambda step: None)
     fit = pyro_em.fit(network, *shard([x], rank, size), inference="vae", distributed=True, callback=stop, held_out=0.2)
     found["network"] = {"params": fit.params, "status": fit.status, "elbo": fit.bound(x).elbo}
     found["network"] |= {"encoded": fit.posterior(x[:5])["z"].mean, "module": network.state_dict()}
+    fit = pyro_em.fit(cases.hmm, *shard(cases.data(cases.hmm), rank, size), inference="vae", distributed=True, tol=1.0)
+    found["chain"] = fit.log_likelihood
     found["by turns"] = refusal(cases.priors, *arrays, inference="variational_em")
     return found
 

@@ -89,8 +89,8 @@ def test_a_fault_on_one_rank_is_raised_on_all(found):
 
 def test_a_vae_on_ranks_learns_from_all_the_rows_and_counts_the_priors_once(tmp_path):
     found, exact = run("vae", 3, tmp_path), fit(cases.priors, *cases.data(cases.priors), seed=0)
-    (x,) = cases.data(cases.Network)
-    alone = fit(cases.Network(), x, inference="vae", callback=lambda step: step.step == 300, held_out=0.2, seed=0)
+    (x,), chain = cases.data(cases.Network), fit(cases.hmm, *cases.data(cases.hmm), seed=0)
+    alone = fit(cases.Network(), x, inference="vae", callback=lambda step: step.step == 150, held_out=0.2, seed=0)
     for own in found:
         classes, network = own["classes"], own["network"]
         assert cases.largest_difference(classes["params"], exact.params) < 0.01
@@ -99,11 +99,12 @@ def test_a_vae_on_ranks_learns_from_all_the_rows_and_counts_the_priors_once(tmp_
             classes["log_likelihood"] == pytest.approx(exact.log_likelihood, abs=5)
             and "1500 rows" in classes["printed"]
         )
-        assert network["status"] == "stopped by the callback after 300 steps"
+        assert network["status"] == "stopped by the callback after 150 steps"
         assert network["elbo"] > alone.bound().elbo - 0.2 * len(x)
         assert torch.equal(network["encoded"], found[0]["network"]["encoded"])
         for key in "params", "module":
             assert cases.largest_difference(network[key], found[0]["network"][key]) == 0
+        assert own["chain"] == pytest.approx(chain.log_likelihood, abs=0.5)
         assert 'is for "em" and "vae"' in own["by turns"]
     assert pyro_em.load(tmp_path / "vae.pt", cases.priors).converged
 
