@@ -17,7 +17,12 @@ _CHECKED_ROWS = 256
 def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Tensor) -> dict[str, Any]:
     """`random` is the generator's state when the fit began, which decides what rows are held out."""
     counters = {name: value for name, value in vars(ascent).items() if isinstance(value, int | float)}
-    state = {"counters": counters, "weights": ascent.weights.snapshot(), "best": ascent._best, "random": random}
+    state: dict[str, Any] = {
+        "counters": counters,
+        "weights": ascent.weights.snapshot(),
+        "best": ascent._best,
+        "random": random,
+    }
     state |= {"data": _digest(common.pair.program.call), "score": _score(common)}
     return state | {"lines": list(history.lines), "marks": dict(history.marks)}
 
