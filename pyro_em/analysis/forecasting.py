@@ -13,7 +13,7 @@ from torch import Tensor
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import make_plan
-from ..program import Call, Program, Role, isolated, record
+from ..program import Call, Program, isolated, record
 from ..program.drawing import Unseen, hides_states, under
 from ..program.sites import holdings
 from ..program.statements import append_dims
@@ -137,18 +137,10 @@ class _Ahead:
         held += [part for own in self.states.values() for part in arguments_of(own).values()]
         return [item for item in held if isinstance(item, Tensor)]
 
-    def _states_follow_lags(self) -> bool:
-        """Whether the moves read the observations, so that future states have to be drawn along with those."""
-        watched, lagged = self.feedback.watched, self.feedback.lagged.keys()
-        return any(
-            watched.reads(site, "transition" * hides_states(site)) & lagged
-            for site in watched.sites
-            if hides_states(site) or site.role in (Role.SUMMED, Role.INTEGRATED)
-        )
-
     def draw(self, count: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The future observations, and the distributions of the future states."""
-        feedback, simulator, follows = self.feedback, Simulator(self.program, self.feedback), self._states_follow_lags()
+        feedback, simulator = self.feedback, Simulator(self.program, self.feedback)
+        follows = simulator.states_follow_lags
         sites = {site.name: site for site in self.program.sites}
         data = {name: own for name, own in feedback.by_site(feedback.data).items() if sites[name].label is None}
         past = {name: append_dims(own, len(full_shape(sites[name])) - own.dim()) for name, own in self.past.items()}

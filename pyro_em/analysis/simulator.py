@@ -12,7 +12,7 @@ from torch import distributions as kinds
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site
-from ..program.drawing import Drawn, FreshNoise, Unchecked, draw_series, expanded, hides_states, mapped
+from ..program.drawing import Drawn, FreshNoise, Refreshing, draw_series, expanded, hides_states, mapped
 from ..program.modules import module_mode
 from ..program.statements import append_dims, peel
 from .feedback import Feedback
@@ -29,8 +29,8 @@ Values = Mapping[str, Tensor]
 class Simulator:
     """Each draw goes into the model's arguments as it is made, where later steps of a loop find it.
 
-    Lags that the model computes beforehand, as it must for one of Pyro's HMMs, lag behind. So the model is run again
-    with the same noise until nothing changes. Each run settles one more step at least, and mostly far more.
+    One of Pyro's HMMs takes all its lags beforehand. So it is run again, with the same noise and the last run's draws
+    as lags, until nothing changes. Each run settles one more step at least, and mostly far more.
     """
 
     def __init__(self, program: Program, feedback: Feedback | None = None) -> None:
@@ -58,33 +58,38 @@ class Simulator:
         return {name: torch.cat([block[name] for block in blocks]) for name in wanted}
 
     def _settled(self, given: dict[str, Tensor], known: Values, latents: bool) -> dict[str, Tensor]:
-        feedback, noise = self.feedback, torch.get_rng_state()
+        feedback = self.feedback
         if not feedback.lagged:
             return self._once(given, known, latents)
-        flat, stepwise = feedback.data.expand(len(given[_ZERO]), -1), self._stepwise
-        lengths = [full_shape(site)[len(site.shape)] for site in self._series]
-        times = {site.name: len(site.shape) for site in self._series if site.name in known}
-        first = min((int(known[name].long().cumprod(at).sum(at).min()) for name, at in times.items()), default=0)
-        for step in range(first + 1, sum(lengths) + len(feedback.sites) + 2):
+        whole = {key.removeprefix(_HELD) for key in given if key.startswith(_HELD)} - known.keys()
+        flat = feedback.data.expand(len(given[_ZERO]), -1)
+        times = {site.name: len(site.shape) for site in self._series}
+        first = min(
+            (int(known[name].long().cumprod(at).sum(at).min()) for name, at in times.items() if name in known),
+            default=0,
+        )
+        last = max([len(feedback.sites) - len(times), *(full_shape(site)[times[site.name]] for site in self._series)])
+        for step in range(first + 1, max(last, first + 1) + 1):
             given |= {_FED + name: value for name, value in feedback.fed(flat).items()}
-            drawn = self._once(given, known, latents or stepwise)
+            noise, redrawn = torch.get_rng_state(), step > first + 1
+            drawn = self._once(given, known, True)
             before, flat = flat, feedback.flat(drawn, 1)
-            if self._at_once:
-                return drawn
-            if stepwise:
-                if step >= max(lengths):
-                    return drawn
-                kept = {name: own for name, own in drawn.items() if name not in feedback.numbers}
-                kept |= {site.name: drawn[site.name] for site in self._series}
-                given |= {_HELD + name: value for name, value in kept.items()}
-                known = self._up_to(step, known, given)
-            elif step > first + 1 and _same(before, flat):
-                return drawn
-            else:
+            if self._at_once or (redrawn and self._steady and _same(before, flat)):
+                break
+            given |= {_HELD + name: value for name, value in drawn.items()}
+            known = {name: own for name, own in self._up_to(step, known, drawn).items() if name not in whole}
+            if self._steady and redrawn:  # the first run spent its noise on the latents too
                 torch.set_rng_state(noise)
-        raise IntractableError(
-            f"the model cannot be simulated, since the distribution of an observation depends on itself or on later "
-            f"ones in {min(feedback.lagged)!r}, as after `y - y.mean()`. Compute such summaries outside the model."
+        return drawn
+
+    @cached_property
+    def states_follow_lags(self) -> bool:
+        """Whether the latents read the observations, and so have to be drawn along with them."""
+        watched, lagged = self.feedback.watched, self.feedback.lagged.keys()
+        return bool(lagged) and any(
+            watched.reads(site, ("transition", "_trans") if hides_states(site) else "") & lagged
+            for site in watched.sites
+            if hides_states(site) or site.role in (Role.SUMMED, Role.INTEGRATED)
         )
 
     @cached_property
@@ -93,21 +98,27 @@ class Simulator:
         return not self._series and self.feedback.watched.reads_late(self.feedback.lagged)
 
     @cached_property
-    def _stepwise(self) -> bool:
-        """Whether an HMM's sampler would spend the same noise on other entries, so that a run settles one step only."""
+    def _steady(self) -> bool:
+        """Whether each step gets the same noise in each run. If not, a run takes new noise and settles one step."""
         emissions = [
             own.observation_dist for site in self._series if type(own := site.distribution) is dist.DiscreteHMM
         ]
-        return not all(isinstance(peel(emission, None, 0)[0], _STEADY) for emission in emissions)
+        return all(isinstance(peel(emission, None, 0)[0], _STEADY) for emission in emissions)
 
-    def _up_to(self, step: int, known: Values, given: Values) -> dict[str, Tensor]:
-        found = dict(known)
-        for site in self._series:
-            shape = full_shape(site)[len(site.shape) :]
-            early = torch.arange(shape[0]) < step
-            found[site.name] = append_dims(early, len(shape) - 1) | known.get(site.name, False)
-            found[site.name + STATES] = early | known.get(site.name + STATES, False)
-        return found
+    def _up_to(self, step: int, known: Values, drawn: Values) -> dict[str, Tensor]:
+        """Flags for what has settled after so many runs. What has none is held everywhere."""
+        early: dict[str, Tensor] = {}
+        count = 0
+        for site in (site for site in self.program.sites if site.name in drawn and not site.hidden):
+            if hides_states(site):
+                shape = full_shape(site)[len(site.shape) :]
+                early[site.name + STATES] = torch.arange(shape[0]) < step
+                early[site.name] = append_dims(early[site.name + STATES], len(shape) - 1)
+            else:
+                early[site.name] = torch.tensor(count < step)
+                count += site.name in self.feedback.numbers
+        moving = early if self.states_follow_lags else self.feedback.numbers
+        return {name: early[name] | known.get(name, False) for name in moving}
 
     @cached_property
     def _writes(self) -> dict[str, list[tuple[str, Tensor, Tensor]]]:
@@ -128,6 +139,7 @@ class Simulator:
         def one(values: dict[str, Tensor]) -> dict[str, Tensor]:
             fed = {name: values[_FED + name].clone() for name in self.feedback.lagged}
             found: dict[str, Tensor] = {}
+            mode = Refreshing(fed.values())
 
             def pick(site: Site) -> Tensor:
                 value, where = values.get(_HELD + site.name), known.get(site.name)
@@ -138,11 +150,13 @@ class Simulator:
                 with torch._C.DisableTorchFunction():
                     for name, places, entries in writes.get(site.name, ()):
                         fed[name].view(-1)[places] = value.reshape(-1)[entries].to(fed[name].dtype)
+                    if writes.get(site.name) and not self._at_once:
+                        mode.refresh()
                 return value
 
             params = {name: values[name] for name in program.parameters if name in values}
             reading = replace(program.reading, values=params)
-            run = Drawn(self.feedback.call_with(fed), reading, Unchecked(), {}, pick, True)
+            run = Drawn(self.feedback.call_with(fed), reading, mode, {}, pick, True)
             sites = [site for site in run.sites if site.name in writes or (latents and site.role is not Role.MODE)]
             return {site.name: site.value for site in sites} | (found if latents else {})
 

@@ -17,7 +17,10 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..errors import IntractableError
+from . import operations
 from .casting import Casting
+from .graph import leaves
 from .run import Call, Reading, Run
 from .sites import Role, Site, support_of
 from .statements import append_dims, peel
@@ -68,17 +71,26 @@ def draw_series(site: Site, held: Tensor | None, known: Tensor | None) -> tuple[
     """The states and the observations of one of Pyro's HMMs. The states are `held` at the steps that are `known`."""
     hmm = expanded(site)
     if not isinstance(hmm, dist.DiscreteHMM):
+        if held is not None and known is not None:
+            raise IntractableError(
+                f"site {site.name!r} cannot be forecast, since its transitions read earlier observations. "
+                "Write the chain as a `pyro.markov` loop."
+            )
         return held, hmm.sample() if held is None else hmm._obs.left_condition(held).sample()
     shape = (*hmm.batch_shape, hmm.duration, hmm.initial_logits.shape[-1])
-    bounds = hmm.transition_logits.softmax(-1).cumsum(-1)[..., :-1]
-    moves = (bounds <= torch.rand(*shape[:-1], 1, 1)).sum(-1).expand(shape)  # the next state, from each state
-    if held is not None:
-        moves = held[..., None].expand(shape) if known is None else held[..., None].where(known[..., None], moves)
-    first = dist.Categorical(logits=hmm.initial_logits.expand(*shape[:-2], -1)).sample()
-    states = dist.hmm._sequential_index(moves).take_along_dim(first[..., None, None], -1)
+    states = held if held is not None and known is None else _draw_states(hmm, shape, held, known)
     rank = hmm.observation_dist.event_dim
     values = _with_float_arguments(hmm.observation_dist).expand(shape).sample()
-    return states[..., 0], values.take_along_dim(states[(..., *[None] * rank)], -1 - rank).squeeze(-1 - rank)
+    return states, values.take_along_dim(append_dims(states, 1 + rank), -1 - rank).squeeze(-1 - rank)
+
+
+def _draw_states(hmm: Any, shape: tuple[int, ...], held: Tensor | None, known: Tensor | None) -> Tensor:
+    bounds = hmm.transition_logits.softmax(-1).cumsum(-1)[..., :-1]
+    moves = (bounds <= torch.rand(*shape[:-1], 1, 1)).sum(-1).expand(shape)  # the next state, from each state
+    if held is not None and known is not None:
+        moves = held[..., None].where(known[..., None], moves)
+    first = dist.Categorical(logits=hmm.initial_logits.expand(*shape[:-2], -1)).sample()
+    return dist.hmm._sequential_index(moves).take_along_dim(first[..., None, None], -1)[..., 0]
 
 
 @contextmanager
@@ -125,8 +137,31 @@ class Unseen(Messenger):
             msg["mask"] = past if msg["mask"] is None else past & msg["mask"]
 
 
-class Unchecked(Casting):
-    """Casting that never looks at values, which `vmap` forbids. The data have been checked, and draws need not be."""
+class Refreshing(Casting):
+    """Casting that can bring what a model computed from some tensors before its loop up to date with them.
+
+    It never looks at values, which `vmap` forbids: the data have been checked, and draws need not be.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._derived = {id(tensor): tensor for tensor in tensors}
+        self._steps: list[tuple] = []
+
+    def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
+        result = func(*args, **kwargs)
+        if self._derived and isinstance(result, Tensor) and any(id(item) in self._derived for item in leaves(args)):
+            fresh = id(result) not in self._derived and not result._is_view() and not operations.is_in_place(name)
+            self._derived[id(result)] = result
+            if fresh and name not in operations.VIEWS | operations.BROADCASTS and result.numel() > 1:
+                self._steps.append((result, func, args, kwargs))
+        return result
+
+    def refresh(self) -> None:
+        """The first call ends the recording."""
+        self._derived = {}
+        for result, func, args, kwargs in self._steps:
+            result.copy_(func(*args, **kwargs))
 
     def _with_whole_gaps(self, tensor: Tensor) -> Tensor:
         return tensor.nan_to_num() if tensor.is_floating_point() else tensor

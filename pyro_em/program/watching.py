@@ -44,7 +44,7 @@ class Watched(Run):
         self._clocks[site] = Node(site.name, ()).time
         return super()._observe(site, obs_mask)
 
-    def reads(self, site: Site, part: str = "") -> set[str]:
+    def reads(self, site: Site, part: str | tuple[str, ...] = "") -> set[str]:
         """The arguments that a site's distribution, or a part of it, depends on other than through a mask."""
         held = holdings(site.distribution)
         paths = [path for path in held if path.startswith(part) and not path.endswith("_mask")]

@@ -83,6 +83,14 @@ def test_predictions_and_refits_see_their_own_lags(name):
     assert abs(data.posterior_predictive.y[..., -10:].mean()) < 5  # and 12 with the observed lags
 
 
+def test_a_first_step_that_is_its_own_lag_reads_the_observed_value():
+    def model(y):
+        site(torch.cat([y[:1], y[:-1]]), y)
+
+    drawn = at_start(model, Y).sample(seed=0)["y"]
+    assert abs(drawn[0] - RISE * Y[0]) < 3 and drawn[-10:].abs().max() < 5
+
+
 def test_counts_are_fed_back_step_by_step():
     def model(y):
         rate = positive("a", [1.0, 2.0]) + positive("b", 0.5) * y[:-1, None]
