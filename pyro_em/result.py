@@ -12,6 +12,7 @@ from torch import Tensor
 from . import storage
 from .analysis import conversion, criteria, printing, simulation, threads
 from .analysis.ratio import RatioTest, ratio_test
+from .analysis.request import MAX_ENTRIES, Request
 from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
 from .errors import FitWarning
@@ -223,7 +224,7 @@ class Fit:
         clusters: Any = None,
         coords: Mapping[str, Any] | None = None,
         dims: Mapping[str, Sequence[str]] | None = None,
-        max_entries: float = conversion.MAX_ENTRIES,
+        max_entries: float = MAX_ENTRIES,
         seed: int | None = 0,
         progress: bool = True,
     ) -> Any:
@@ -241,7 +242,7 @@ class Fit:
             seed: The same seed gives the same draws. With None they continue from torch's generator.
             progress: Show a progress bar on a bootstrap longer than a second.
         """
-        request = conversion.Request(draws, method, latents, clusters, coords or {}, dims or {}, max_entries, progress)
+        request = Request(draws, method, latents, clusters, coords or {}, dims or {}, max_entries, progress)
         converted, notes = conversion.to_arviz(self._uncertainty, request, seed)
         _warn(notes)
         return converted

@@ -19,7 +19,7 @@ from .laplace import Draws
 from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulations
 from .surface import objective_at
 from .uncertainty import Uncertainty, listed
-from .weighting import are_frequencies, cluster_codes
+from .weighting import are_frequencies, cluster_codes, is_lone_series
 
 _RULE = Rule(tol=1e-4)  # within about 0.01 standard errors of each maximum
 _SOFTENING = 1e-3
@@ -71,11 +71,13 @@ def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], 
     plan, weights = uncertainty.plan, uncertainty.weights
     used = (weights > 0).double()
     if clusters is not None:
+        if is_lone_series(plan):
+            raise ValueError("the steps of one series cannot be resampled; use method='sandwich' for its `clusters`")
         codes = cluster_codes(clusters, len(weights))
         present = torch.bincount(codes, used).sign()
         return "resampled clusters", lambda: reweighted(plan, _resampled(present)[codes])
     counts = weights if are_frequencies(weights) else used
-    if counts.sum() > 1:
+    if counts.sum() > 1 and not (is_lone_series(plan) and counts.max() == 1):
         return "resampled rows", lambda: reweighted(plan, _resampled(counts) / counts.clamp(min=1))
 
     feedback = Feedback(plan.program)

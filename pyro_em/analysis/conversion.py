@@ -1,12 +1,10 @@
 """A fit as ArviZ takes it."""
 
 import math
-import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from typing import Any
 
@@ -18,41 +16,18 @@ from ..errors import IntractableError
 from ..program import isolated
 from ..program.drawing import hides_states
 from . import groups
-from .bootstrap import bootstrap_draws
 from .feedback import Feedback
-from .laplace import Draws, laplace_draws
 from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels
 from .observations import arguments, covariates, data_sites, observed
+from .request import Request, parameter_draws
 from .surface import over_draws
 from .threads import stacked, threads_of
 from .uncertainty import Uncertainty, network_weights
-from .weighting import are_frequencies, is_lone_series, repeated_rows, row_weights, written_out
+from .weighting import are_frequencies, is_lone_series, repeated_rows, row_weights, step_terms, written_out
 
-METHODS = ("laplace", "sandwich", "bootstrap")
-MAX_ENTRIES = 30_000_000  # in one group: 240 MB
 ONE_STEP_AHEAD = "one-step-ahead: the log-likelihood of each step given the steps before it"
 _STATE = "_state"  # after the name of an HMM's site
 Variables = dict[str, tuple[list[str], Any]]  # a tensor, or an array that has its dimension of chains already
-
-
-@dataclass(frozen=True)
-class Request:
-    """The options of `Fit.to_arviz`."""
-
-    draws: int = 1000
-    method: str = "laplace"
-    latents: bool | None = None
-    clusters: Any = None
-    coords: Mapping[str, Any] = field(default_factory=dict)
-    dims: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    max_entries: float = MAX_ENTRIES
-    progress: bool = True
-
-    def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise ValueError(f"method={self.method!r} is not one of {', '.join(map(repr, METHODS))}")
-        if isinstance(self.draws, bool) or not isinstance(self.draws, numbers.Integral) or self.draws < 1:
-            raise ValueError(f"draws={self.draws!r}: give a whole number, at least 1")
 
 
 def to_arviz(uncertainty: Uncertainty, request: Request, seed: int | None) -> tuple[Any, list[str]]:
@@ -69,21 +44,6 @@ def to_arviz(uncertainty: Uncertainty, request: Request, seed: int | None) -> tu
         attrs, tree = tree.attrs, az.from_datatree(tree)
         tree.attrs = attrs
     return tree, conversion.warnings
-
-
-def parameter_draws(uncertainty: Uncertainty, request: Request) -> Draws:
-    """By the method asked for; none where the fit has no measure of uncertainty."""
-    by_em = uncertainty.estimate.inference == "em"
-    # Refits have no limit on the number of parameters.
-    if obstacle := uncertainty.never_has_errors if by_em and request.method == "bootstrap" else uncertainty.obstacle:
-        if request.method != "laplace" or request.clusters is not None:
-            raise IntractableError(f"this fit has no draws by method={request.method!r} or by clusters: {obstacle}")
-        note = f"the parameters are held at their estimates and have no draws: {obstacle}"
-        return Draws({}, {}, {"method": "point estimate", "draws": note}, [note] * (not uncertainty.never_has_errors))
-    if request.method == "bootstrap":
-        return bootstrap_draws(uncertainty, request.draws, request.clusters, request.progress)
-    kind = uncertainty.kind("sandwich" if request.method == "sandwich" else None, request.clusters)
-    return laplace_draws(uncertainty, request.draws, kind, request.clusters)
 
 
 class _Conversion:
@@ -179,7 +139,7 @@ class _Conversion:
 
     @property
     def _by_step(self) -> bool:
-        return self.rows == 1 and is_lone_series(self.estimate.plan)
+        return self.rows == self.estimate.program.rows and is_lone_series(self.estimate.plan)
 
     def _steps_with_data(self, dataset: Any) -> Any:
         """A step with nothing observed has no term, and would be a constant to `az.loo`."""
@@ -193,10 +153,12 @@ class _Conversion:
         name = next(iter(self._observed)) if len(self._observed) == 1 else "observations"
         if self._by_step:
             thread, plan = self.threads[0], self.estimate.plan
+            own = [each.name for each in self.threads if each.name in self._observed]
+            name = own[0] if len(own) == 1 else name
             if not self._fits("log_likelihood", thread.length):
                 return {}
-            terms = over_draws(plan, plan.one_step_ahead, self.draws.params)  # type: ignore[arg-type]
-            return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate))}
+            terms = over_draws(plan, partial(step_terms, plan), self.draws.params)
+            return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate).mean())}
         dims = [self.naming.row] if self.rows == self.program.rows else self.naming.of_array("repeated", [self.rows])
         return {name: (dims, groups.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
 

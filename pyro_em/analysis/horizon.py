@@ -69,7 +69,7 @@ class Horizon:
         """With the future covariates in place, and each series' last value standing in for what it will observe."""
         given: dict[str, Any] = {}
         for name, item in future.items():
-            each_entry(name, convert(item), given.setdefault)
+            each_entry(name, _converted(item), given.setdefault)
         timed = {name: own for name in self.feedback.arguments if (own := self.feedback.time_of(name))}
         if unknown := sorted(given.keys() - timed.keys()):
             raise ValueError(f"`future` names {unknown[0]!r}, but the arguments that run over time are {list(timed)}")
@@ -141,3 +141,7 @@ class Horizon:
         """Whether some column is neither drawn nor constant, as an intercept is."""
         changes = (values != values.narrow(axis, 0, 1)).any(axis, keepdim=True)
         return bool((changes & ~self._drawn(name, axis)).any())
+
+
+def _converted(item: Any) -> Any:
+    return {key: _converted(entry) for key, entry in item.items()} if type(item) is dict else convert(item)

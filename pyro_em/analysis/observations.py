@@ -13,6 +13,7 @@ from ..errors import IntractableError
 from ..program import Call, Program, Role, Site, broadcast_shape
 from ..program.drawing import hides_states, value_shape
 from ..program.sites import support_of
+from ..program.statements import append_dims, peel
 
 
 def data_sites(program: Program) -> list[Site]:
@@ -66,11 +67,20 @@ def as_counts(site: Site, value: Tensor) -> Tensor:
     return value.long() if discrete and torch.equal(value, value.long().to(value.dtype)) else value
 
 
+def _steps_unmasked(site: Site) -> Tensor | None:
+    """The mask on the emissions of a `DiscreteHMM`, without its dimension of states."""
+    if type(site.distribution) is not dist.DiscreteHMM:
+        return None
+    emission, mask, rank = peel(site.distribution.observation_dist, None, 0)
+    mask = mask.any(-1 - rank) if mask is not None and mask.dim() > rank else mask
+    return append_dims(mask, len(emission.event_shape))
+
+
 def observed(site: Site) -> Tensor:
     """The site's data, with NaN where it is missing or masked."""
     value = _given(site)
     mask = None if site.mask is None else site.mask[(..., *[None] * len(site.distribution.event_shape))]
-    for seen in (site.present, mask):
+    for seen in (site.present, mask, _steps_unmasked(site)):
         if seen is not None and not seen.all():
             value = value.double().where(seen, math.nan)
     return as_counts(site, value)

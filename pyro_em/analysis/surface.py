@@ -1,7 +1,7 @@
 """The objective as a function of unconstrained coordinates, evaluated at many points at once."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..planning import Packing, Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.gradient_steps import gradient_of
 from ..program.sites import base_constraint
-from .weighting import is_lone_series
+from .weighting import is_lone_series, step_terms
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
 LOWEST_LOG = -150.0  # as good as zero, yet second derivatives do not overflow
@@ -114,5 +114,8 @@ class Surface:
 
     def pointwise(self, points: Tensor) -> Tensor:
         """The log-likelihood of each row, or of each step of a lone series."""
-        terms: Any = self.plan.one_step_ahead if is_lone_series(self.plan) else self.plan.pointwise
-        return over_draws(self.plan, terms, self.packing.unpack(points))
+        plan, params = self.plan, self.packing.unpack(points)
+        if not is_lone_series(plan):
+            return over_draws(plan, plan.pointwise, params)
+        terms, beside = over_draws(plan, partial(step_terms, plan), params), [not part.latents for part in plan.parts]
+        return torch.cat([over_draws(plan, plan.pointwise, params)[:, beside], terms], 1) if any(beside) else terms

@@ -128,7 +128,7 @@ class Uncertainty:
         surface, weights = self.information.surface, self.weights
         with isolated(0):
             if is_lone_series(self.plan):  # the scores of its one-step-ahead terms are uncorrelated
-                weights = weights * (surface.pointwise(surface.centre[None])[0].abs() > 1e-10)
+                weights = weights.mean() * (surface.pointwise(surface.centre[None])[0].abs() > 1e-10)
             codes = None if clusters is None else cluster_codes(clusters, len(weights))
             return _sandwich(self.information, weights, codes)
 

@@ -1,5 +1,8 @@
 """What the rows' weights mean, and which rows belong together."""
 
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -41,8 +44,20 @@ def written_out(program: Program, rows: Tensor) -> Program | None:
 
 
 def is_lone_series(plan: Plan | None) -> bool:
-    """Whether the data is one chain, whose steps' one-step-ahead terms then stand in for rows."""
-    return plan is not None and plan.program.rows == 1 and plan.parts[0].unit.timeline is not None
+    """Whether the data is one chain, but for single observations beside it, such as those that start its lags."""
+    if plan is None or any(part.unit.rows > 1 for part in plan.parts):
+        return False
+    return [part.unit.timeline is not None for part in plan.parts if part.latents] == [True]
+
+
+def step_terms(plan: Plan, params: Mapping[str, Tensor]) -> Tensor:
+    """What stands in for the rows of a lone series: its one-step-ahead terms, of shape (draws, steps)."""
+    (part,) = (part for part in plan.parts if part.latents)
+    program = copy.copy(plan.program)
+    program.units = [part.unit]
+    terms = replace(plan, program=program, parts=[part]).one_step_ahead(params)
+    assert terms is not None
+    return terms
 
 
 def scaled_site(program: Program) -> str | None:

@@ -76,7 +76,7 @@ def draw_series(site: Site, held: Tensor | None, known: Tensor | None) -> tuple[
                 f"site {site.name!r} cannot be forecast, since its transitions read earlier observations. "
                 "Write the chain as a `pyro.markov` loop."
             )
-        return held, hmm.sample() if held is None else hmm._obs.left_condition(held).sample()
+        return held, hmm.sample() if held is None else hmm._obs.left_condition(held).rsample()
     shape = (*hmm.batch_shape, hmm.duration, hmm.initial_logits.shape[-1])
     states = held if held is not None and known is None else _draw_states(hmm, shape, held, known)
     rank = hmm.observation_dist.event_dim

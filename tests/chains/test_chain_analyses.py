@@ -138,10 +138,32 @@ def test_the_bound_and_the_reconstruction_are_those_of_brute_force(name):
     assert_allclose([found.reconstruct()[key] for key in sites], shares @ torch.tensor(means))
 
 
-RAGGED = [LOOPS["ragged"], LOOPS["one after another"], HIDDEN["one after another"]]
+def test_an_observation_before_the_chain_does_not_make_two_rows():
+    def model(y):
+        pyro.sample("first", dist.Normal(0.0, 5.0), obs=y[0])
+        in_one_site(y[1:])
+
+    found, alone = fit(model, Y), fit(in_one_site, Y[1:])
+    assert_allclose(*(own.errors("sandwich").standard_errors["loc"] for own in (found, alone)), rtol=1e-3)
+    data = found.to_arviz(2, "bootstrap", progress=False)
+    assert "simulated" in data.attrs["draws"] and data.log_likelihood.y.shape == (1, 2, 89)
 
 
-@pytest.mark.parametrize("case", RAGGED, ids=["masked", "loops", "sites"])
+def masked_emissions(y, lengths):
+    emission = normal(...).mask((torch.arange(y.shape[1]) < lengths[:, None])[..., None])
+    with pyro.plate("series", len(y)):
+        pyro.sample("y", dist.DiscreteHMM(weights().log(), table("moves", 2, 2).log(), emission), obs=y)
+
+
+RAGGED = [
+    LOOPS["ragged"],
+    LOOPS["one after another"],
+    HIDDEN["one after another"],
+    (masked_emissions, *LOOPS["ragged"][1:]),
+]
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=["masked", "loops", "sites", "masked emissions"])
 def test_ragged_series_are_stacked_and_forecast_from_their_own_ends(case):
     model, y, lengths = case
     found = fit(model, pd.DataFrame(y.numpy(), list("abc"), [2001, 2002, 2003]), lengths, max_steps=0)
