@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import isolated
-from ..program.drawing import hides_states
+from ..program.series import hides_states
 from . import groups
 from .feedback import Feedback
 from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Call, Program, Role
-from ..program.drawing import hides_states
+from ..program.series import hides_states
 from ..program.sites import holdings, support_of
 from ..program.watching import OUTSIDE, Watched
 from .observations import arguments, data_sites, full_shape, observed, with_arguments

@@ -14,7 +14,8 @@ from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import make_plan
 from ..program import Call, Program, isolated, record
-from ..program.drawing import Unseen, hides_states, under
+from ..program.drawing import Unseen, under
+from ..program.series import hides_states
 from ..program.sites import holdings
 from ..program.statements import append_dims
 from .feedback import Feedback
@@ -51,6 +52,12 @@ def forecast(
     with isolated(seed), fitted_modules(estimate), torch.no_grad():
         horizon = Horizon(Feedback(program, threads_of(program, plan)), int(steps))
         ahead = _Ahead(horizon, horizon.call(future), estimate.params)
+        before, after = (own.pointwise(estimate.params).sum() for own in (plan, ahead.plan))
+        if not torch.allclose(before, after, 1e-9, 1e-6):
+            raise IntractableError(
+                "the model cannot be forecast, since longer arguments change what it says of the past, as after "
+                "`x - x.mean()` or `t / len(y)`. Compute such summaries outside the model, and pass them in."
+            )
         observations, states = ahead.recent().draw(int(draws))
     return Forecast(observations, states, horizon.time())
 
@@ -74,7 +81,8 @@ class _Ahead:
         hidden = {site.name: self.past[site.name] for site in self.feedback.sites if site.name in self.past}
         labels = {site.name for site in self.feedback.sites if site.label is not None}
         unseen = record(under(Unseen(hidden, labels), call), reading)
-        self.posterior = make_plan(unseen).posterior(params)
+        self.plan = make_plan(unseen)
+        self.posterior = self.plan.posterior(params)
         marginals = stacked(self.threads, self.posterior.marginals())
         self.states = {
             thread.name: rebuilt(own, {key: self._next(thread, part) for key, part in arguments_of(own).items()})

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Call, Program, Role, Site, broadcast_shape
-from ..program.drawing import hides_states, value_shape
+from ..program.drawing import value_shape
+from ..program.series import hides_states
 from ..program.sites import support_of
 from ..program.statements import append_dims, peel
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning.report import columns
 from ..program import Role
-from ..program.drawing import hides_states
+from ..program.series import hides_states
 from .threads import threads_of
 
 _MOST_ENTRIES, _MOST_LINES = 12, 20

@@ -12,8 +12,9 @@ from torch import distributions as kinds
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site
-from ..program.drawing import Drawn, FreshNoise, Refreshing, draw_series, expanded, hides_states, mapped
+from ..program.drawing import Drawn, FreshNoise, Refreshing, expanded, mapped
 from ..program.modules import module_mode
+from ..program.series import draw_series, hides_states
 from ..program.statements import append_dims, peel
 from .feedback import Feedback
 from .observations import full_shape

@@ -13,7 +13,7 @@ from ..planning import Plan
 from ..posteriors.joint import Joint
 from ..posteriors.paths import Paths
 from ..program import Program, Role, Site, Unit
-from ..program.drawing import hides_states
+from ..program.series import hides_states
 from ..program.sites import holdings
 from ..program.statements import append_dims
 from ..program.templates import with_holdings
@@ -53,7 +53,7 @@ class Smoothed:
         """By the model's own sites. For a Categorical one, each category's probability."""
         found = {}
         for unit in self.plan.view.units:
-            for position, site, mean in self._expected(unit, _mean):
+            for position, site, mean in self._expected(unit, mean_in_full):
                 if isinstance(site.distribution, dist.Unit):
                     continue
                 if unit.timeline is None:
@@ -81,7 +81,8 @@ class Smoothed:
         return total
 
 
-def _mean(site: Site) -> Tensor:
+def mean_in_full(site: Site) -> Tensor:
+    """The expected observation, at each place in the site's shape."""
     mean = mean_of(site)
     return mean.expand(site.shape + mean.shape[len(site.shape) :])
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..planning import Plan
 from ..posteriors.listed import Listed
 from ..program import Program, Role, Site, Timeline, inputs_of, rolled
-from ..program.drawing import hides_states
+from ..program.series import hides_states
 from ..program.timeline import stem
 from .observations import full_shape
 

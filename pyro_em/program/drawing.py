@@ -17,7 +17,6 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..errors import IntractableError
 from . import operations
 from .casting import Casting
 from .graph import leaves
@@ -60,37 +59,6 @@ class Drawn(Run):
         whole = not site.value.is_floating_point() and support_of(site.distribution).is_discrete
         site.value = self.pick(site)
         return site.value.long() if whole else site.value  # the model may go on to index with it
-
-
-def hides_states(site: Site) -> bool:
-    """Whether the site is one of Pyro's HMMs, with a whole series as its value."""
-    return isinstance(site.distribution, dist.hmm.HiddenMarkovModel)
-
-
-def draw_series(site: Site, held: Tensor | None, known: Tensor | None) -> tuple[Tensor | None, Tensor]:
-    """The states and the observations of one of Pyro's HMMs. The states are `held` at the steps that are `known`."""
-    hmm = expanded(site)
-    if not isinstance(hmm, dist.DiscreteHMM):
-        if held is not None and known is not None:
-            raise IntractableError(
-                f"site {site.name!r} cannot be forecast, since its transitions read earlier observations. "
-                "Write the chain as a `pyro.markov` loop."
-            )
-        return held, hmm.sample() if held is None else hmm._obs.left_condition(held).rsample()
-    shape = (*hmm.batch_shape, hmm.duration, hmm.initial_logits.shape[-1])
-    states = held if held is not None and known is None else _draw_states(hmm, shape, held, known)
-    rank = hmm.observation_dist.event_dim
-    values = _with_float_arguments(hmm.observation_dist).expand(shape).sample()
-    return states, values.take_along_dim(append_dims(states, 1 + rank), -1 - rank).squeeze(-1 - rank)
-
-
-def _draw_states(hmm: Any, shape: tuple[int, ...], held: Tensor | None, known: Tensor | None) -> Tensor:
-    bounds = hmm.transition_logits.softmax(-1).cumsum(-1)[..., :-1]
-    moves = (bounds <= torch.rand(*shape[:-1], 1, 1)).sum(-1).expand(shape)  # the next state, from each state
-    if held is not None and known is not None:
-        moves = held[..., None].where(known[..., None], moves)
-    first = dist.Categorical(logits=hmm.initial_logits.expand(*shape[:-2], -1)).sample()
-    return dist.hmm._sequential_index(moves).take_along_dim(first[..., None, None], -1)[..., 0]
 
 
 @contextmanager
@@ -177,11 +145,11 @@ def value_shape(site: Site) -> tuple[int, ...]:
 
 def expanded(site: Site) -> Any:
     """The site's distribution, with an entry for each place in its plates."""
-    distribution = _with_duration(_with_float_arguments(site.distribution), site.value)
+    distribution = _with_duration(with_float_arguments(site.distribution), site.value)
     return distribution if tuple(distribution.batch_shape) == site.shape else distribution.expand(site.shape)
 
 
-def _with_float_arguments(distribution: Any) -> Any:
+def with_float_arguments(distribution: Any) -> Any:
     """On integer data, `Normal(x.new_zeros(...), x.new_ones(...))` holds integers, which torch cannot draw from."""
     held = vars(distribution)
     whole = [key for key in ("loc", "scale") if isinstance(held.get(key), Tensor) and not held[key].is_floating_point()]

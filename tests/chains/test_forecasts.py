@@ -155,6 +155,8 @@ def test_a_class_of_a_series_and_a_second_lag_carry_into_the_future():
 def test_what_cannot_be_done_is_refused():
     with pytest.raises(pyro_em.IntractableError, match="needs a chain"):
         at_start(mixture(normal), Y).forecast(1)
+    with pytest.raises(pyro_em.IntractableError, match="says of the past"):
+        at_start(lambda y: site(y[:-1] - y.mean(), y[1:]), Y).forecast(3)
     with pytest.raises(ValueError, match="steps=0"):
         at_start(*LOOPS["markov"]).forecast(0)
     with pytest.raises(pyro_em.IntractableError, match="transform them before the call"):
