@@ -1,4 +1,4 @@
-"""The same expectations as in `smoothed`, for chains whose states cannot be listed: over draws of whole paths."""
+"""The same expectations as in `smoothed`, for Gaussian latents: over joint draws."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,6 +10,7 @@ from ..program import Role, Site
 from ..program.drawing import mapped
 from ..program.modules import module_mode
 from ..program.series import given_states, hides_states
+from ..program.statements import peel
 from .groups import entries
 from .observations import data_sites
 from .simulator import BLOCK
@@ -22,12 +23,19 @@ class Averaged:
     """The draws are centred on the exact means, so that an expectation is exact where it is linear in the states."""
 
     def __init__(self, plan: Plan, params: Mapping[str, Tensor]) -> None:
-        self.program, self.params, posterior = plan.program, params, plan.posterior(params)
-        self.draws = posterior.draw(min(max(BLOCK // entries(self.program.sites), _FEWEST), _MOST))
-        for name, marginal in posterior.marginals().items():
-            if not marginal.has_enumerate_support:
-                own = self.draws[name]
-                self.draws[name] = own - own.mean(0) + marginal.mean.reshape(own.shape[1:])
+        self.program, self.params, self.posterior = plan.program, params, plan.posterior(params)
+        self.marginals = self.posterior.marginals()
+
+    @property
+    def covers(self) -> bool:
+        kinds = torch.distributions.Normal, torch.distributions.MultivariateNormal
+        return bool(self.marginals) and all(isinstance(peel(own, None, 0)[0], kinds) for own in self.marginals.values())
+
+    def _draws(self) -> dict[str, Tensor]:
+        draws = self.posterior.draw(min(max(BLOCK // entries(self.program.sites), _FEWEST), _MOST))
+        return {
+            name: own - own.mean(0) + self.marginals[name].mean.reshape(own.shape[1:]) for name, own in draws.items()
+        }
 
     def _expected(self, read: Callable[[Site], Tensor]) -> dict[str, Tensor]:
         def one(latents: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -40,7 +48,7 @@ class Averaged:
 
         names = {site.name for site in data_sites(self.program)}
         with torch.no_grad(), module_mode(False, self.program.call.model):
-            return {name: values.mean(0) for name, values in mapped(one, self.draws).items()}
+            return {name: values.mean(0) for name, values in mapped(one, self._draws()).items()}
 
     def means(self) -> dict[str, Tensor]:
         """By the model's own sites."""

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from .simulator import Simulator
 if TYPE_CHECKING:
     from ..variational.answers import Answers
     from .averaged import Averaged
-    from .smoothed import Smoothed
+    from .smoothed import OverStates
 
 POSTERIOR_DRAWS = 200
 
@@ -40,21 +39,17 @@ def reconstruct(estimate: Estimate, program: Program) -> dict[str, Tensor]:
     return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in means[0]}
 
 
-def smoothed(estimate: Estimate, program: Program) -> "Smoothed | Averaged | None":
-    """Expectations under the exact posterior, if the fit has that and it is made of chains."""
+def smoothed(estimate: Estimate, program: Program) -> "OverStates | Averaged | None":
+    """Expectations under the exact posterior, if the fit has that and it is Gaussian or made of chains."""
     from .averaged import Averaged
-    from .smoothed import Smoothed
+    from .smoothed import OverStates
 
     plan = None if estimate.outcome.approximation is not None else estimate.plan_for(program)
-    if plan is None or plan.view is plan.program:
+    if plan is None or (plan.view is plan.program and not program.has_integrals):
         return None
-    if (found := Smoothed(plan, estimate.params)).covers:
-        return found
-    return (
-        None
-        if program.summed or any(type(site.distribution) is dist.DiscreteHMM for site in program.sites)
-        else Averaged(plan, estimate.params)
-    )
+    if (listed := OverStates(plan, estimate.params)).covers:
+        return listed
+    return averaged if (averaged := Averaged(plan, estimate.params)).covers else None
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from ..variational.scoring import _mean as mean_of
 _PARTS = "value", "mask", "scale", "component"
 
 
-class Smoothed:
+class OverStates:
     """Sums over the states of chains, which `covers` a plan whose latents are all in discrete chains."""
 
     def __init__(self, plan: Plan, params: Mapping[str, Tensor]) -> None:

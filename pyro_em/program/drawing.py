@@ -117,7 +117,7 @@ class Refreshing(Casting):
         self._steps: list[tuple] = []
 
     def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
-        result = func(*args, **kwargs)
+        result = args[0].detach() if name == "data" else func(*args, **kwargs)  # `vmap` forbids that too
         if self._derived and isinstance(result, Tensor) and any(id(item) in self._derived for item in leaves(args)):
             fresh = id(result) not in self._derived and not result._is_view() and not operations.is_in_place(name)
             self._derived[id(result)] = result
