@@ -102,6 +102,5 @@ class ChainAnswers(Answers):
         return value_shape(site)[len(site.shape) - site.event_rank :]
 
     def _gaussian(self, site: Site, loc: Tensor, tril: Tensor) -> Any:
-        correlated = loc.shape[-1] > 1
-        scale = tril if correlated else tril[..., 0]
-        return gaussian(loc, scale, correlated, self._event(site), self.pair.path.supports[site.name])
+        size, support = loc.shape[-1], self.pair.path.supports[site.name]
+        return gaussian(loc, tril if size > 1 else tril[..., 0], self._event(site), support, size)

@@ -18,9 +18,11 @@ from ..program import Site, compact
 from ..program.drawing import expanded, value_shape
 from ..program.sites import base_constraint, support_of
 from .grid import NEVER, Grid
+from .layout import Layout
 
-# Up to this many dimensions, a continuous latent gets a full covariance.
-MOST_CORRELATED = 8
+# Up to this many dimensions, a continuous latent gets a full covariance: beside a network, without one, and if the rows
+# share it. Beyond, the entries along its last dimension are correlated if they are that few.
+MOST_CORRELATED_WITH_NETWORKS, MOST_CORRELATED, MOST_CORRELATED_SHARED = 8, 24, 48
 
 
 @dataclass(frozen=True)
@@ -37,14 +39,14 @@ class Head:
     listed: bool = False
     centre: Tensor | None = None  # of the prior, unconstrained, at the initial values
     spread: Tensor | None = None
-    correlated: bool = False
+    block: int = 1  # how many neighbouring entries are correlated
 
     @property
     def width(self) -> int:
         size = math.prod(self.event)
         if self.states is not None:
             return size * len(self.states)
-        return 2 * size + (size * (size - 1) // 2 if self.correlated else 0)
+        return 2 * size + size * (self.block - 1) // 2
 
     @property
     def size(self) -> int:
@@ -70,24 +72,27 @@ class Head:
 
     def _continuous(self, numbers: Tensor, support: Any) -> Any:
         assert self.centre is not None and self.spread is not None
-        size = math.prod(self.event)
-        shift, stretch, *below = numbers.split([size, size, self.width - 2 * size] if self.correlated else size, -1)
+        size, block = math.prod(self.event), self.block
+        shift, stretch, *below = numbers.split([size, size, self.width - 2 * size] if block > 1 else size, -1)
         centre, spread = self.centre.to(numbers.dtype), self.spread.to(numbers.dtype)
         loc, scale = torch.addcmul(centre, spread, shift), spread * (softplus(stretch) + 1e-6)
-        if self.correlated:
-            # Each entry leans on the noise of the earlier ones, in units of its own scale.
-            lower = torch.eye(size * size, dtype=loc.dtype)[torch.ones(size, size).tril(-1).flatten() > 0]
-            tril = (below[0] @ lower).unflatten(-1, (size, size)) + torch.eye(size, dtype=loc.dtype)
-            scale = scale.unsqueeze(-1) * tril
-        return gaussian(loc, scale, self.correlated, self.event, support)
+        if block == 1:
+            return gaussian(loc, scale, self.event, support)
+        if block < size:
+            loc, scale, below[0] = (part.unflatten(-1, (size // block, -1)) for part in (loc, scale, below[0]))
+        # Each entry leans on the noise of the earlier ones, in units of its own scale.
+        lower = torch.ones(block, block, dtype=loc.dtype).tril(-1)
+        places = (lower.flatten().cumsum(0).long() - 1).clamp(min=0)
+        tril = below[0].index_select(-1, places).unflatten(-1, (block, block)) * lower + torch.eye(block, dtype=loc.dtype)
+        return gaussian(loc, scale.unsqueeze(-1) * tril, self.event, support, block)
 
 
-def gaussian(loc: Tensor, scale: Tensor, correlated: bool, event: tuple[int, ...], support: Any) -> Any:
-    """A Gaussian over flat entries, in the event's shape and on the support. If `correlated`, `scale` is a factor."""
+def gaussian(loc: Tensor, scale: Tensor, event: tuple[int, ...], support: Any, block: int = 1) -> Any:
+    """A Gaussian over flat entries, or over blocks of them with `scale` as their factors, mapped onto the support."""
     transforms: list[Any] = []
-    if correlated:
-        base = dist.MultivariateNormal(loc, scale_tril=scale)
-        transforms += [] if event == loc.shape[-1:] else [ReshapeTransform(loc.shape[-1:], torch.Size(event))]
+    if block > 1:
+        base = dist.MultivariateNormal(loc, scale_tril=scale).to_event(int(block < math.prod(event)))
+        transforms += [] if event == base.event_shape else [ReshapeTransform(base.event_shape, torch.Size(event))]
     else:
         kind = dist.LogNormal if support is constraints.positive else dist.Normal
         base = kind(*(part.reshape((*part.shape[:-1], *event)) for part in (loc, scale))).to_event(len(event))
@@ -130,7 +135,7 @@ def heads_of(grid: Grid) -> list[Head]:
             heads.append(replace(head, event=(), states=site.states, listed=True))
         else:
             heads.append(
-                _discrete(head, site) if support_of(site.distribution).is_discrete else gaussian_head(head, site)
+                _discrete(head, site) if support_of(site.distribution).is_discrete else gaussian_head(head, site, layout)
             )
     return heads
 
@@ -144,7 +149,7 @@ def _discrete(head: Head, site: Site) -> Head:
     return replace(head, states=entry.states)
 
 
-def gaussian_head(head: Head, site: Site) -> Head:
+def gaussian_head(head: Head, site: Site, layout: Layout) -> Head:
     """The head of a continuous latent, in the units of the site's prior."""
     transform, rank = biject_to(plain_support(site)), len(head.places)
     event = tuple(transform.inverse_shape(torch.Size(value_shape(site)))[rank:])
@@ -161,8 +166,10 @@ def gaussian_head(head: Head, site: Site) -> Head:
     elif isinstance(prior, torch.distributions.Gamma | torch.distributions.Exponential):
         centre = prior.mean.log().reshape(-1, len(centre)).mean(0)
     plain = site.mask is None and not isinstance(site.scale, Tensor)
-    correlated = plain and 1 < math.prod(event) <= MOST_CORRELATED
-    return replace(head, event=event, centre=centre.detach(), spread=spread.detach(), correlated=correlated)
+    most = MOST_CORRELATED_SHARED if head.row_axis is None and math.prod(head.places) == 1 else MOST_CORRELATED
+    most = MOST_CORRELATED_WITH_NETWORKS if layout.network_weights else most
+    block = next((size for size in (math.prod(event), *event[-1:]) if plain and size <= most), 1)
+    return replace(head, event=event, centre=centre.detach(), spread=spread.detach(), block=block)
 
 
 def plain_support(site: Site) -> Any:

@@ -71,6 +71,9 @@ def splits(pair: Pair, values: Mapping[str, Tensor], style: Style, way: Way | No
         return added(summed).reshape(pair.grid.size, -1)
 
     try:
+        if layout.has_shared_latents:  # a model may count its groups from the rows that it is given
+            for first in (0, layout.rows // 2, layout.rows - 2):
+                terms(torch.arange(first, first + 2))
         part = terms(places if more is None else more[places])
         return part.shape[1] == len(places) and torch.allclose(part, terms(more)[:, places], 1e-7, 1e-7)
     except (RuntimeError, ValueError, IndexError):

@@ -79,7 +79,7 @@ def lift_scales(trainer: Trainer, guide: AmortizedGuide) -> None:
         with torch.no_grad():
             run = trainer.pair.run_model(weights.values(torch.float64), trainer.pair.whole, given)
         sites = {site.name: site for site in run.sites}
-        guide.heads = [head if head.spread is None else gaussian_head(head, sites[head.name]) for head in heads]
+        guide.heads = [head if head.spread is None else gaussian_head(head, sites[head.name], layout) for head in heads]
         if not trainer.judge()() > score - entries / 2:
             weights.restore(snapshot)
             guide.heads = heads

@@ -29,6 +29,7 @@ from ..errors import IntractableError
 from ..planning.priors import log_prior_of
 from ..program import Role, Site
 from ..program.drawing import unclamped
+from ..program.templates import with_holdings
 from .batches import Batch
 from .divergence import closed_form, is_point_mass
 from .layout import key_of
@@ -93,7 +94,7 @@ class Scorer:
             yield self._term("scale", site, torch.as_tensor(scale).expand(site.shape), entries=True, first=True)
         if guide is None:
             return
-        log_q = guide.log_prob().expand(guide.shape)
+        log_q = (_held(guide) if self._sticks(guide) else guide).log_prob().expand(guide.shape)
         if site.name in self.guided:
             log_q = yield from self._choice(site, guide, log_q)
         elif self.wanted is Wanted.WEIGHTS:
@@ -129,12 +130,20 @@ class Scorer:
     def _divergence(self, site: Site, guide: Site, log_p: Tensor, log_q: Tensor) -> Tensor:
         owner = site if self.automatic else guide  # the automatic guide follows the model's mask and scale
         alike = owner is site or (guide.mask is site.mask is None and _same_number(guide.scale, site.scale))
-        if alike and site.name in self.pair.has_closed_form:
+        if alike and site.name in self.pair.has_closed_form and not self._sticks(guide):
             exact = closed_form(guide, site, self.wanted is Wanted.DIMENSIONS)
             if exact is not None:
                 return self._weighted(exact, site, site)
         log_q = self._weighted(log_q, guide, owner, masked=self._takes_mask(site))
         return log_q - log_p if log_q.shape == log_p.shape else _by_place(site, log_q) - _by_place(site, log_p)
+
+    def _sticks(self, guide: Site) -> bool:
+        """Whether to take log q − log p at the draw, with a gradient through the draw alone (Roeder et al. 2017).
+
+        Neither has any noise once q is the posterior, which without a network the automatic guide can come close to.
+        """
+        near = self.automatic and not self.layout.network_weights
+        return near and self.wanted is Wanted.BOUND and guide.distribution.has_rsample
 
     def _takes_mask(self, site: Site) -> bool:
         """A latent that is summed out needs no mask, as its prior sums to 1. A user's guide gets Pyro's terms."""
@@ -171,6 +180,10 @@ class Scorer:
         if tensor.shape[-1] > 1:
             tensor = tensor[..., :1] if first else tensor if entries else tensor.sum(-1, keepdim=True)
         return (kind, site.name, frozenset(axes), self._unit(site)), tensor
+
+
+def _held(site: Site) -> Site:
+    return replace(site, distribution=with_holdings(site.distribution, lambda _, tensor: tensor.detach()))
 
 
 def _same_number(one: Any, other: Any) -> bool:
