@@ -193,8 +193,13 @@ class AmortizedGuide(nn.Module):
         if coding is not None:
             coding = Coding(**{**coding, "sources": tuple(Source(**source) for source in coding["sources"])})
         self.hidden = state["hidden"]
-        heads = [{key: tuple(v) if isinstance(v, list) else v for key, v in head.items()} for head in state["heads"]]
-        self._assemble([Head(**head) for head in heads], coding, state["rows"])  # type: ignore[arg-type]
+        self._assemble(heads_from(state["heads"]), coding, state["rows"])
+
+
+def heads_from(saved: Sequence[Mapping[str, Any]]) -> list[Head]:
+    """The heads in a guide's `state()`."""
+    heads: list[Any] = [{key: tuple(v) if isinstance(v, list) else v for key, v in head.items()} for head in saved]
+    return [Head(**head) for head in heads]
 
 
 def point_masses(program: Program, skipped: Collection[str] = ()) -> dict[str, Tensor]:

@@ -39,6 +39,7 @@ class Head:
     listed: bool = False
     centre: Tensor | None = None  # of the prior, unconstrained, at the initial values
     spread: Tensor | None = None
+    correlation: Tensor | None = None  # its Cholesky factor in the prior, for a block, unless that is the identity
     block: int = 1  # how many neighbouring entries are correlated
 
     @property
@@ -75,16 +76,24 @@ class Head:
         size, block = math.prod(self.event), self.block
         shift, stretch, *below = numbers.split([size, size, self.width - 2 * size] if block > 1 else size, -1)
         centre, spread = self.centre.to(numbers.dtype), self.spread.to(numbers.dtype)
-        loc, scale = torch.addcmul(centre, spread, shift), spread * (softplus(stretch) + 1e-6)
+        scale = softplus(stretch) + 1e-6
         if block == 1:
-            return gaussian(loc, scale, self.event, support)
+            return gaussian(torch.addcmul(centre, spread, shift), spread * scale, self.event, support)
         if block < size:
-            loc, scale, below[0] = (part.unflatten(-1, (size // block, -1)) for part in (loc, scale, below[0]))
+            parts = centre, spread, shift, scale, below[0]
+            centre, spread, shift, scale, below[0] = (part.unflatten(-1, (size // block, -1)) for part in parts)
         # Each entry leans on the noise of the earlier ones, in units of its own scale.
-        lower = torch.ones(block, block, dtype=loc.dtype).tril(-1)
+        lower = torch.ones(block, block, dtype=numbers.dtype).tril(-1)
         places = (lower.flatten().cumsum(0).long() - 1).clamp(min=0)
-        tril = below[0].index_select(-1, places).unflatten(-1, (block, block)) * lower + torch.eye(block, dtype=loc.dtype)
-        return gaussian(loc, scale.unsqueeze(-1) * tril, self.event, support, block)
+        tril = below[0].index_select(-1, places).unflatten(-1, (block, block)) * lower + torch.eye(
+            block, dtype=numbers.dtype
+        )
+        if self.correlation is None:
+            tril = (spread * scale).unsqueeze(-1) * tril
+        else:
+            factor = self.correlation.to(numbers.dtype)
+            shift, tril = shift @ factor.T, (spread.unsqueeze(-1) * factor) @ (scale.unsqueeze(-1) * tril)
+        return gaussian(torch.addcmul(centre, spread, shift), tril, self.event, support, block)
 
 
 def gaussian(loc: Tensor, scale: Tensor, event: tuple[int, ...], support: Any, block: int = 1) -> Any:
@@ -135,7 +144,9 @@ def heads_of(grid: Grid) -> list[Head]:
             heads.append(replace(head, event=(), states=site.states, listed=True))
         else:
             heads.append(
-                _discrete(head, site) if support_of(site.distribution).is_discrete else gaussian_head(head, site, layout)
+                _discrete(head, site)
+                if support_of(site.distribution).is_discrete
+                else gaussian_head(head, site, layout)
             )
     return heads
 
@@ -169,7 +180,18 @@ def gaussian_head(head: Head, site: Site, layout: Layout) -> Head:
     most = MOST_CORRELATED_SHARED if head.row_axis is None and math.prod(head.places) == 1 else MOST_CORRELATED
     most = MOST_CORRELATED_WITH_NETWORKS if layout.network_weights else most
     block = next((size for size in (math.prod(event), *event[-1:]) if plain and size <= most), 1)
-    return replace(head, event=event, centre=centre.detach(), spread=spread.detach(), block=block)
+    head = replace(head, event=event, centre=centre.detach(), spread=spread.detach(), block=block)
+    return replace(head, correlation=_correlation(prior, block))
+
+
+def _correlation(prior: Any, block: int) -> Tensor | None:
+    """A random effect's prior may be all but singular, and q must then be so too."""
+    if not isinstance(prior, torch.distributions.MultivariateNormal) or block % prior.event_shape[0]:
+        return None
+    with torch._C.DisableTorchFunction():
+        tril = prior.scale_tril.detach()[(0,) * len(prior.batch_shape)]
+        factor = torch.block_diag(*[tril / tril.norm(dim=1, keepdim=True)] * (block // len(tril)))
+    return factor if factor.tril(-1).any() else None
 
 
 def plain_support(site: Site) -> Any:

@@ -1,5 +1,6 @@
 """The ELBO of a pair and its gradient, with Pyro's handlers out of the loop."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -141,10 +142,20 @@ class Judge:
         self.batches = list(batcher.chunks(chunk_size(pair), rows))
         count = pair.layout.rows if rows is None else len(rows)
         self.draws = min(math.ceil(SCORED_DRAWS / count), 32) if pair.sampled else 1
+        self.seed, self._cheap = (
+            0,
+            bool(pair.sampled) and not pair.layout.network_weights and isinstance(objective, Elbo),
+        )
+
+    def afresh(self) -> "Judge":
+        """With other noise, since the best point was chosen to suit this noise, and more draws if they are cheap."""
+        other = copy.copy(self)
+        other.seed, other.draws = 1, self.draws * (8 if self._cheap else 1)
+        return other
 
     def __call__(self) -> float:
         with torch.random.fork_rng(devices=[]), module_mode(False, *self.owners):
-            torch.default_generator.manual_seed(0)
+            torch.default_generator.manual_seed(self.seed)
             try:
                 scores = [self.objective.estimate(batch) for batch in self.batches for _ in range(self.draws)]
             except torch.linalg.LinAlgError:

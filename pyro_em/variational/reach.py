@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,15 +76,21 @@ def lift_scales(trainer: Trainer, guide: AmortizedGuide) -> None:
     for name in (name for name in growth if most > FAR * max(growth[name], 1.0)):
         score, snapshot, heads = trainer.judge()(), weights.snapshot(), guide.heads
         weights.set({name: free[name].value * most / 2})
-        given = {site.name: site.value for site in layout.latents}
-        with torch.no_grad():
-            run = trainer.pair.run_model(weights.values(torch.float64), trainer.pair.whole, given)
-        sites = {site.name: site for site in run.sites}
-        guide.heads = [head if head.spread is None else gaussian_head(head, sites[head.name], layout) for head in heads]
+        centre_on_priors(trainer, guide)
         if not trainer.judge()() > score - entries / 2:
             weights.restore(snapshot)
             guide.heads = heads
     trainer.train_on(trainer.pool)  # the rates were recorded with the earlier heads
+
+
+def centre_on_priors(trainer: Trainer, guide: Any) -> None:
+    """Put the automatic guide's continuous latents in the units of their priors at the present parameters."""
+    pair, heads = trainer.pair, guide.heads
+    if any(head.spread is not None for head in heads):
+        given = {site.name: site.value for site in pair.layout.latents}
+        with torch.no_grad():
+            sites = {s.name: s for s in pair.run_model(trainer.weights.values(torch.float64), pair.whole, given).sites}
+        guide.heads = [h if h.spread is None else gaussian_head(h, sites[h.name], pair.layout) for h in heads]
 
 
 def _carries_the_scale(layout: Layout, site: Site) -> bool:

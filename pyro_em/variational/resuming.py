@@ -8,13 +8,14 @@ import torch
 
 from .approximation import _digest
 from .ascent import Ascent
+from .guide import AmortizedGuide, heads_from
 from .history import History
 from .trainer import Trainer
 
 _CHECKED_ROWS = 256
 
 
-def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Tensor) -> dict[str, Any]:
+def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Tensor, guide: Any) -> dict[str, Any]:
     """`random` is the generator's state when the fit began, which decides what rows are held out."""
     counters = {name: value for name, value in vars(ascent).items() if isinstance(value, int | float)}
     state: dict[str, Any] = {
@@ -22,16 +23,19 @@ def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Te
         "weights": ascent.weights.snapshot(),
         "best": ascent._best,
         "random": random,
+        "heads": guide.state()["heads"] if isinstance(guide, AmortizedGuide) else [],  # the start may have moved them
     }
     state |= {"data": _digest(common.pair.program.call), "score": _score(common)}
     return state | {"lines": list(history.lines), "marks": dict(history.marks)}
 
 
-def restore_weights(state: Mapping[str, Any], common: Trainer) -> None:
+def restore_weights(state: Mapping[str, Any], common: Trainer, guide: Any) -> None:
     """Raise unless the data is the same, and the weights give the score that they did."""
     fits = [tensor.shape for tensor in state["weights"]] == [tensor.shape for tensor in common.weights.state]
     if fits := fits and state["data"] == _digest(common.pair.program.call):
         common.weights.restore(state["weights"])
+        if isinstance(guide, AmortizedGuide) and [h.name for h in guide.heads] == [h["name"] for h in state["heads"]]:
+            guide.heads = heads_from(state["heads"])
     if not fits or not math.isclose(_score(common), state["score"], rel_tol=1e-6):
         raise ValueError(
             "the checkpoint holds a fit of another model or guide, or of other data, weights or fixed values. "

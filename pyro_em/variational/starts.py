@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from pyro.distributions.hmm import HiddenMarkovModel
 from torch import Tensor
 
 from ..errors import IntractableError
 from ..method import Options
 from ..planning import make_plan
-from ..program.hidden import hides_chain
 from .ascent import Schedule
 from .layout import Layout
 from .trainer import Trainer
@@ -19,10 +19,10 @@ TRIAL_STEPS = 300
 
 
 def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None:
-    """The best point of EM's search, for a model with classes and an exact E-step: SVI cannot leave a poor optimum."""
+    """The best point of EM's search, for a model with latents and an exact E-step: SVI cannot leave a poor optimum."""
     program = layout.program
-    classes = program.summed or any(map(hides_chain, program.sites))
-    if options.starts == 1 or options.max_steps == 0 or layout.network_weights or not classes or not program.free:
+    latent = program.latents or any(isinstance(site.distribution, HiddenMarkovModel) for site in program.sites)
+    if options.starts == 1 or options.max_steps == 0 or layout.network_weights or not latent or not program.free:
         return None
     from ..em import search
 

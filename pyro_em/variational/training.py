@@ -34,7 +34,7 @@ from .whole import WholePair
 MAX_STEPS = 50_000
 # The default `tol`: this many nats, or this many for each row if that is more.
 TOL, TOL_PER_ROW = 0.01, 1e-5
-NETWORK_TOL_PER_ROW = 2e-3
+DRAWN_TOL_PER_ROW, NETWORK_TOL_PER_ROW = 2e-4, 2e-3
 
 
 def train(
@@ -128,7 +128,7 @@ class _Training:
             Progress("SVI", options.progress and not (shard and shard.ranks.rank), options.max_steps) as progress,
         ):
             if saved:
-                resuming.restore_weights(saved, self.common)
+                resuming.restore_weights(saved, self.common, self.guide)
                 self.history.lines, self.history.marks = list(saved["lines"]), dict(saved["marks"])
             else:
                 self._start(far)
@@ -173,7 +173,7 @@ class _Training:
 
     def _state(self) -> dict[str, Any]:
         assert self.ascent is not None
-        return resuming.state_of(self.ascent, self.history, self.common, self.random)
+        return resuming.state_of(self.ascent, self.history, self.common, self.random, self.guide)
 
     def _snapshot(self) -> tuple[Outcome, dict[str, Any]]:
         params, approximation = self._approximation(self.trainer.weights.values(torch.float64))
@@ -236,6 +236,8 @@ class _Training:
         searched = starts.searched_by_em(self.layout, options)
         if searched is not None:
             trainer.weights.set(searched)
+            if options.guide is None and not isinstance(self.pair, WholePair):
+                reach.centre_on_priors(trainer, self.guide)
         elif far and trainer.of_model and isinstance(self.guide, AmortizedGuide):
             trainer.fit_model(10 * self._tol)
             reach.lift_scales(trainer, self.guide)
@@ -292,7 +294,7 @@ class _Training:
         return {name: values[name] for name in self.program.parameters}
 
     def _close_history(self, params: dict[str, Tensor]) -> None:
-        judge = self.trainer.judge(self.trainer.all_rows)
+        judge = self.trainer.judge(self.trainer.all_rows).afresh()
         prior = 0.0
         if self.program.priors:
             with torch.no_grad():
@@ -330,7 +332,8 @@ class _Training:
 
     @property
     def _tol(self) -> float:
-        per_row = NETWORK_TOL_PER_ROW if self.layout.network_weights else TOL_PER_ROW
+        per_row = DRAWN_TOL_PER_ROW if self.pair.sampled else TOL_PER_ROW
+        per_row = NETWORK_TOL_PER_ROW if self.layout.network_weights else per_row
         return max(TOL, per_row * self._total_weight) if self.options.tol is None else self.options.tol
 
 

@@ -53,8 +53,7 @@ def test_a_chain_that_was_not_told_its_length():
     drawn = fit.sample(seed=0)["x"]
     assert drawn.shape == (60,)
     assert drawn.abs().mean().item() == pytest.approx(10, abs=1)
-    with pytest.raises(pyro_em.IntractableError, match="hides its states"):
-        fit.reconstruct()
+    torch.testing.assert_close(fit.reconstruct()["x"], fit.params["means"].repeat(30))
 
 
 def test_a_reconstruction_is_a_mean_where_there_is_no_formula_for_one():
