@@ -14,9 +14,12 @@ from .em.fingerprint import Planned, fingerprint
 from .errors import IntractableError
 from .method import Options, Outcome
 from .planning import Plan, make_plan
+from .planning.quadrature import MOST_ENTRIES
 from .posteriors import Posterior
 from .program import MOST_STATES, Call, Program, Role, isolated, record
 from .program.loading import load_program, require_separate_rows, site_reducing_rows
+
+_GRID_AFTER_SVI = 2**22  # where importance sampling is at hand, quadrature is tried only if it is cheap
 
 
 class Extent(NamedTuple):
@@ -101,9 +104,8 @@ class Estimate:
             call = Call(self.program.call.model, args, kwargs, subsamples)
             if self._last is None or not self._last.serves(call):
                 with self.on(args, kwargs) as program:
-                    self._last = Planned(
-                        make_plan(record(replace(program.call, subsamples=subsamples), program.reading)), call
-                    )
+                    plan = make_plan(record(replace(program.call, subsamples=subsamples), program.reading))
+                    self._last = Planned(plan.accurate_at(self.params), call)
             return self._last.plan, self.params, torch.float64
 
     def pointwise(self, program: Program) -> Tensor:
@@ -118,7 +120,8 @@ class Estimate:
 
     def _plan_or_none(self, program: Program, weights: Tensor | None) -> Plan | None:
         try:
-            return make_plan(program, weights)
+            grid = MOST_ENTRIES if self.outcome.approximation is None else _GRID_AFTER_SVI
+            return make_plan(program, weights, grid=grid).accurate_at(self.params)
         except IntractableError:
             if self.outcome.approximation is None:
                 raise

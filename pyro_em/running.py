@@ -12,6 +12,7 @@ from .checkpoints import CheckpointFile
 from .data import checked_weights, convert
 from .em import search
 from .em.minibatches import Held
+from .em.search import settled
 from .estimate import Estimate, Extent
 from .method import Options, Outcome
 from .planning import Plan, make_plan, require_fittable
@@ -49,6 +50,7 @@ class Job:
             require_fittable(program)
             plan = on_device(make_plan(program, options.weights), self.device)
             outcome = search(plan, options, Held(plan, options.weights), self.checkpoint)
+            plan, outcome = settled(plan, outcome, options)
         else:
             from .variational import train
 

@@ -157,6 +157,8 @@ class ExactEM:
                     self._subsampled = None
                 self._values = {name: store.current(item) for name, item in self._parameters.items()}
                 self._theta, self._leaves = self._last.plan.encode(self._values), self._copy_leaves()
+            if (finer := self._last.plan.accurate_at(self._values)) is not self._last.plan:
+                self._last.plan, self._theta = finer, finer.encode(self._values)
             yield self._last.plan
 
     def _copy_leaves(self) -> list[Tensor]:

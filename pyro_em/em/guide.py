@@ -14,6 +14,7 @@ from ..planning import Plan
 from ..posteriors.listed import batch_shape, distribution, state_of, values_of
 from ..program import Program, Role, Site, broadcast_shape
 from ..program.scope import unhandled
+from ..program.statements import for_batch
 
 Planner = Callable[[tuple, dict, Mapping[str, Tensor]], tuple[Plan, Mapping[str, Tensor], torch.dtype]]
 
@@ -43,9 +44,13 @@ class ExactGuide:
             if site.role is Role.MODE:
                 event_dim = site.event_rank + len(site.distribution.event_shape)
                 values[site.name] = _sample(program, site, dist.Delta(params[site.name].to(dtype), event_dim=event_dim))
-        rank = max((len(_batch(site)) for site in program.summed), default=0)
+        rank = max((len(_batch(site)) for site in program.latents), default=0)
 
-        def choose(site: Site, logits: Tensor) -> Tensor:
+        def choose(site: Site, logits: Any) -> Tensor:
+            if not isinstance(logits, Tensor):  # a continuous latent comes with its distribution
+                getattr(logits, "base_dist", logits).dtype = dtype
+                values[site.name] = _sample(program, site, logits)
+                return values[site.name]
             fn = distribution(site, logits.to(dtype))
             own = len(_batch(site))
             if (lead := len(fn.batch_shape) - own) and own < rank:  # dimensions from outside lie left of every plate
@@ -62,7 +67,11 @@ class ExactGuide:
                 (*states.shape[: max(states.dim() - rank, 0)], *(plate.size for plate in site.plates))
             )
 
-        paths = values_of({site: own for site, own in posterior.walk(choose).items() if site not in program.position})
+        inside = {
+            site: own for site, own in posterior.walk(choose).items() if site.hidden and site not in program.position
+        }
+        paths = {site.name: own for site, own in inside.items() if site.role is Role.INTEGRATED}
+        paths |= values_of({site: own for site, own in inside.items() if site.role is Role.SUMMED})
         if gaps := [_latent_name(site) for site in program.sites if site.split and site.label is None]:
             # Given the latents, the posterior of a missing observation is the model's own distribution.
             poutine.block(poutine.condition(self.model, data=values), expose=gaps)(*args, **kwargs)
@@ -79,21 +88,17 @@ def _latent_name(site: Site) -> str:
 
 def _sample(program: Program, site: Site, fn: Any) -> Tensor:
     """A sample statement in the plates of the model's, with its scale and mask, so that their densities cancel."""
-
-    def for_batch(tensor: Tensor, extra: int = 0) -> Tensor:
-        for _ in range(min(site.event_rank + extra, tensor.dim())):
-            tensor = tensor[..., 0]
-        return tensor
-
     mask = site.mask if isinstance(program.value(site.mask), Tensor) else None
-    masks = [] if mask is None else [for_batch(mask)]
-    masks += [~for_batch(site.present, len(site.distribution.event_shape))] if site.present is not None else []
+    masks = [] if mask is None else [for_batch(mask, site.event_rank)]
+    masks += (
+        [~for_batch(site.present, site.event_rank + len(site.distribution.event_shape))]
+        if site.present is not None
+        else []
+    )
     with ExitStack() as stack:
         with poutine.block():  # the model chooses its own indices
             plates = [pyro.plate(plate.name, plate.size, dim=plate.dim) for plate in site.plates if plate.name]
         for handler in (*plates, *(poutine.mask(mask=mask) for mask in masks)):
             stack.enter_context(handler)
-        stack.enter_context(
-            poutine.scale(scale=for_batch(site.scale) if isinstance(site.scale, Tensor) else site.scale)
-        )
+        stack.enter_context(poutine.scale(scale=for_batch(site.scale, site.event_rank)))
         return pyro.sample(_latent_name(site), fn)

@@ -19,6 +19,8 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
     Nothing is assumed about the parameters: the responsibilities are permuted, an M-step follows, and the result
     counts only if its objective is as high.
     """
+    if plan.has_integrals:
+        return None  # the responsibilities alone would not bring the continuous latents along
     found, wanted = (plan.posterior_at(theta).log_marginals() for theta in (climb.theta[None], reference))
     orders: dict[Site, list[int]] = {}
     for group in _sharing_labels(plan):
@@ -31,7 +33,7 @@ def relabelled(plan: Plan, climb: Climb, reference: Tensor, rule: Rule) -> Climb
     }
     climbs = Climbs(plan, from_responsibilities(plan, reference, potentials, thorough=True), rule)
     (other,) = climbs.all
-    for _ in range(_MOST_ROUNDS if plan.view is plan.program else _MOST_FOR_A_CHAIN):
+    for _ in range(_MOST_FOR_A_CHAIN if plan.has_chains else _MOST_ROUNDS):
         if other.status or other.objective >= climb.objective - climb.rounding:
             break
         climbs.advance([other])

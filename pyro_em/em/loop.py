@@ -13,11 +13,13 @@ from torch import Tensor
 from ..families.base import AT_FLOOR
 from ..planning import Plan
 from .acceleration import Anderson
+from .direct import Direct
 
 DEFAULT_TOL = 1e-6
 DEFAULT_MAX_STEPS = 5000
 # The slowest direction may not have shown itself yet, so at least this many steps are assumed to remain.
 _LEAST_REMAINING = 50
+_LEAP_EVERY = 20  # steps
 _LARGE_STATE = 2048  # beyond this many numbers, statistics are not kept for the history's sake
 _COUNTERS = "converged", "slowest", "plain_steps", "failures", "revival"
 
@@ -191,6 +193,15 @@ class Climbs:
             climb.status = self._limit(climb)
             if not climb.status and not jumping[place]:
                 self._consider_stopping(climb, gains[place])
+            steps = len(climb.lines)
+            if self.rule.accelerate and not climb.status and climb.revival is None and steps % _LEAP_EVERY == 0:
+                climb.revival = self._leap(climb, always=steps >= 4 * _LEAP_EVERY)
+                climb.plain_steps *= climb.revival is None
+
+    def _leap(self, climb: Climb, always: bool) -> Tensor | None:
+        if not self.plan.has_integrals:
+            return None
+        return Direct(self.plan, climb.theta).leap(max(self.rule.tol, 10 * climb.rounding), always)
 
     def _candidates(
         self, climbs: Sequence[Climb], lanes: np.ndarray, jumping: list[bool], metric: np.ndarray
@@ -241,10 +252,11 @@ class Climbs:
             return
         # A probability that has all but vanished, and is now growing, gains nothing for a long time and then a lot.
         revival = self.plan.revived(climb.theta[None], climb.update.proposal[climb.place, None])
+        revival = self._leap(climb, always=False) if revival is None else revival[0]
         if revival is None:
             self._converge(climb)
         elif accelerate:
-            climb.revival, climb.plain_steps = revival[0], 0
+            climb.revival, climb.plain_steps = revival, 0
 
     def _converge(self, climb: Climb) -> None:
         climb.converged = True

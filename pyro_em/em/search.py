@@ -1,5 +1,6 @@
 """Choose starts, race them, and report the winner."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor
 from ..kernels import threads
 from ..method import Checkpoint, Options, Outcome
 from ..planning import Plan, diagnosis
+from ..program import Role
 from ..progress import Progress
+from .direct import Direct
 from .labels import relabelled
 from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Line, Rule
 from .minibatches import Data, Held
@@ -19,12 +22,20 @@ from .starts import central_start, data_starts
 from .stepwise import online
 
 MOST_STARTS, FEWEST_STARTS = 40, 8
+_STARTS_WITHOUT_CLASSES = 3  # continuous latents alone seldom give several maxima
+_FLAT = 1e-4  # nats that shrinking a spread may lose, if it is at the boundary
 MOST_MINIBATCHES = 2000  # each costs a reading of the model, so small ones are not taken for a whole pass
 _PASS_BUDGET = 4e-4  # seconds, for one pass of all the starts
 
 
-def search(plan: Plan, options: Options, data: Data | None = None, checkpoint: Checkpoint | None = None) -> Outcome:
-    """Fit by EM from the model's own values and, unless `options.starts` is 1, from starts found in the data."""
+def search(
+    plan: Plan,
+    options: Options,
+    data: Data | None = None,
+    checkpoint: Checkpoint | None = None,
+    start: Mapping[str, Tensor] | None = None,
+) -> Outcome:
+    """Fit by EM from `start` or the model's own values and, unless `options.starts` is 1, from starts found in the data."""
     rule = Rule(
         DEFAULT_TOL if options.tol is None else options.tol,
         DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps,
@@ -35,7 +46,7 @@ def search(plan: Plan, options: Options, data: Data | None = None, checkpoint: C
     horizon = 15.0 if data.seconds_a_pass() < _PASS_BUDGET else 3.0  # a start may hope for this many times its gain
     shown = options.progress and not data.ranks.rank
     with torch.no_grad(), threads.borrowed(plan.all_in_kernel), Progress("EM", shown) as progress:
-        initial = plan.encode()
+        initial = plan.encode(start)
         if checkpoint is not None and checkpoint.saved is not None:
             race = resumed(plan, checkpoint.saved, rule, horizon, options)
         else:
@@ -62,6 +73,15 @@ def search(plan: Plan, options: Options, data: Data | None = None, checkpoint: C
         return outcome
 
 
+def settled(plan: Plan, outcome: Outcome, options: Options) -> tuple[Plan, Outcome]:
+    """If the fit has outgrown its grid, go on with a finer one. The history is that of the last grid."""
+    while not outcome.interrupted and (finer := plan.accurate_at(outcome.params)) is not plan:
+        plan, outcome = finer, replace(outcome, log_likelihood=None)
+        if options.max_steps is None or outcome.converged:
+            outcome = search(plan, replace(options, starts=1), start=outcome.params)
+    return plan, replace(outcome, status="; by ".join(filter(None, [outcome.status, plan.approximation])))
+
+
 def entrants(plan: Plan, initial: Tensor, options: Options, data: Data) -> tuple[Tensor, bool]:
     """The starts, of which the first is the model's own, and whether their labels may stay as they are."""
     if options.starts == 1 or not initial.numel():
@@ -74,6 +94,8 @@ def entrants(plan: Plan, initial: Tensor, options: Options, data: Data) -> tuple
         return torch.cat([initial, plan.encode(found)]), True
     cost = data.seconds_a_pass()
     count = options.starts or min(max(int(_PASS_BUDGET / cost), FEWEST_STARTS if cost < 0.05 else 3), MOST_STARTS)
+    if not options.starts and all(site.role is Role.INTEGRATED or site.grid for site in plan.view.latents):
+        count = _STARTS_WITHOUT_CLASSES
     return torch.cat([initial, data.ranks.first(lambda: data_starts(plan, central, count - 1))]), False
 
 
@@ -120,7 +142,14 @@ def _outcome(plan: Plan, climb: Climb, running: bool = False) -> Outcome:
         )
     if empty := [] if running else diagnosis.describe_empty(plan, theta):
         notes.append(f"{'; '.join(empty[:5])} are empty: no row belongs to them, so they keep their last values")
+    vanished = [] if running or not plan.has_integrals else Direct(plan, climb.theta).at_boundary(_FLAT)
+    if vanished:
+        notes.append(
+            f"the spread {', '.join(vanished[:8])} is at the boundary: the likelihood is highest where it is 0. "
+            "The fit is the maximum all the same; a simpler model may fit as well."
+        )
     status = climb.status or f"checkpointed after {len(climb.earlier) + len(climb.lines) - 1} steps, before convergence"
     status += "; degenerate" * bool(collapsed) + "".join(f"; {words} are empty" for words in empty[:5])
+    status += f"; {', '.join(vanished[:8])} at the boundary" * bool(vanished)
     params = {name: value[0] for name, value in plan.decode(theta).items()}
     return Outcome(params, climb.converged, status, climb.history, notes, log_likelihood=climb.lines[-1].log_likelihood)

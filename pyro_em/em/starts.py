@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..planning import Plan
 from ..planning.plan import Part
-from ..program import Program, Role, Site
+from ..posteriors.guesses import guessed
+from ..program import Program, Role, Site, Unit
 from ..program.values import centre_of
 
 _SAMPLE = 2048  # rows on which centres are chosen
@@ -34,7 +35,13 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
     potentials = {}
     for part in plan.parts:
         for latent in part.latents:
+            if latent.role is Role.INTEGRATED:  # its engine makes the guesses
+                potentials[latent] = torch.zeros(count)
+                continue
             shape = (int(latent.num_states), *(plate.size for plate in latent.plates))
+            if latent.grid:
+                potentials[latent] = _near_guesses(plan.view, latent, part, count).view(count, *shape)
+                continue
             potentials[latent] = potential = torch.zeros(count, *shape, dtype=torch.float64)
             features = _features(plan.view, latent, part)
             clustered = 0 if features is None else math.ceil(count * (0.5 if shape[0] <= _FEW_STATES else 0.75))
@@ -49,6 +56,15 @@ def data_starts(plan: Plan, initial: Tensor, count: int) -> Tensor:
             if part.unit.timeline:
                 _make_spells(potential[clustered:])
     return from_responsibilities(plan, initial, potentials, thorough=False)
+
+
+def _near_guesses(program: Program, latent: Site, part: Part, count: int) -> Tensor:
+    """For a latent on a grid, log-weights that put each row near its principal components."""
+    assert latent.grid is not None
+    features, size = _features(program, latent, part), latent.grid.noise.shape[1]
+    places = math.prod(plate.size for plate in latent.plates)
+    guesses = guessed([] if features is None else [features], count, places, size)
+    return -2 * torch.cdist(latent.grid.noise.expand(count, -1, -1), guesses).square()
 
 
 def _make_spells(potentials: Tensor) -> None:
@@ -86,11 +102,21 @@ def _features(program: Program, latent: Site, part: Part) -> Tensor | None:
                 columns.append(
                     own.new_zeros(timeline.steps, *own.shape[1:]).index_copy_(0, strand.steps, own).flatten(0, 1)
                 )
+    elif part.unit.row_of:
+        columns = [_in_groups(site, part.unit) for site in observed]
     else:
         observed = [site for site in observed if set(latent.plates) <= set(site.plates)]
         observed = [site for site in observed if latent in program.scope(site)] or observed
         columns = [_columns(site, [site.axis(plate) for plate in latent.plates]) for site in observed]
     return torch.cat(columns, 1)[:, :_MOST_FEATURES] if columns else None
+
+
+def _in_groups(site: Site, unit: Unit) -> Tensor:
+    """The mean of each column over a group's entries."""
+    rows = unit.row_of[site]
+    columns = _columns(site, [axis for axis, size in enumerate(rows.shape) if size > 1])
+    sums = columns.new_zeros(unit.rows, columns.shape[1]).index_add_(0, rows.flatten(), columns)
+    return sums / rows.flatten().bincount(minlength=unit.rows).clamp(min=1)[:, None]
 
 
 def _columns(site: Site, axes: Sequence[int]) -> Tensor:

@@ -18,7 +18,7 @@ _FEWEST_SERIES = 8
 def small_plan(plan: Plan, weights: Tensor | None) -> Plan | None:
     """The plan for some of the rows, or for stretches of long series; None if the data is small or cannot be cut."""
     program, call, rows = plan.program, plan.program.call, None
-    size = max(_SUBSET, 256 * max(int(site.num_states) for part in plan.parts for site in part.latents))
+    size = max(_SUBSET, 256 * max((int(site.num_states) for site in plan.view.summed), default=1))
     steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
     wanted = max(size // steps, _FEWEST_SERIES)
     if program.row_plate is not None and program.rows >= 4 * wanted:
@@ -29,7 +29,7 @@ def small_plan(plan: Plan, weights: Tensor | None) -> Plan | None:
     if len(hidden) == 1 and steps >= 4 * wanted * _STRETCH:
         times = (_spread(wanted, steps // _STRETCH)[:, None] * _STRETCH + torch.arange(_STRETCH)).flatten()
         call = _cut_in_time(program, call, times, steps)
-    if call is program.call:
+    if call is program.call or all(getattr(part.engine, "compressed", None) for part in plan.parts):
         return None
     with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
         small = record(call, program.reading)

@@ -20,7 +20,7 @@ _FAMILIES: dict[type, Family] = {
     for library in (torch.distributions, pyro.distributions)
 }
 NORMAL = _FAMILIES[torch.distributions.Normal]
-REGRESSION = gaussian.Regression()
+REGRESSION, MULTIPLE_REGRESSION = gaussian.Regression(), gaussian.MultipleRegression()
 
 
 def family_of(distribution: Any) -> Family | None:
@@ -30,6 +30,7 @@ def family_of(distribution: Any) -> Family | None:
 
 __all__ = [
     "MATRICES",
+    "MULTIPLE_REGRESSION",
     "NORMAL",
     "REGRESSION",
     "Argument",

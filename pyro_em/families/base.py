@@ -136,7 +136,7 @@ class Family:
         """A conjugate prior as a `Tie.prior`, in the parameter's shape; None if it is not conjugate."""
         return None
 
-    def units(self, spread: Tensor) -> Tables:
+    def units(self, spread: Tensor, responses: int) -> Tables:
         """A natural length for arguments whose chart has none, from the data's spread in each cell and column."""
         return {}
 

@@ -74,7 +74,11 @@ class Bernoulli(Family):
         return {"logit": _probs_or_logits(distribution, maps.LOGIT)}
 
     def codes(self, value: Tensor) -> Tensor | None:
-        return value.long()
+        codes = value.long()
+        return codes if not value.is_floating_point() or torch.equal(codes.to(value.dtype), value) else None
+
+    def columns(self, value: Tensor, *given: Tensor) -> Tensor:
+        return torch.stack([1 - value, value], -1)  # of grey levels
 
     def form(self, tables: Tables) -> Linear:
         logit = tables["logit"].clamp(IMPOSSIBLE, -IMPOSSIBLE)

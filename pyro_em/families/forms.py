@@ -41,7 +41,7 @@ def times(matrix: Tensor, vector: Tensor) -> Tensor:
 
 def _take(tensor: Tensor, shape: Sequence[int], cell: Tensor | None, own: int) -> Tensor:
     tail = tensor.shape[tensor.dim() - own :]
-    if len(shape) != 1:
+    if len(shape) != 1 or tensor.shape[1] != shape[0]:
         tensor = tensor.expand(len(tensor), *shape, *tail).reshape(len(tensor), -1, *tail)
     return tensor if cell is None else tensor[:, cell]
 

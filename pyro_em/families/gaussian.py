@@ -78,7 +78,7 @@ class Normal(_Gaussian):
             return 2 * prior.rate, 2 * concentrations(prior) - 2
         return None
 
-    def units(self, spread: Tensor) -> Tables:
+    def units(self, spread: Tensor, responses: int) -> Tables:
         return {"loc": spread[..., 0]}
 
 
@@ -103,10 +103,7 @@ class Regression(Normal):
         return Quadratic(-tables["scale"].log() - _LOG_ROOT_2PI, root[..., None, :], torch.zeros_like(root[..., :1]))
 
     def estimate(self, statistics: Moments, tables: Tables, layout: Layout) -> Tables:
-        # A few made-up rows with the data's second moments: least squares on them does not square the condition number.
-        mean = statistics.weight.sqrt()[..., None] * statistics.mean
-        rows = torch.cat([_square_root(statistics.scatter), mean[..., None, :]], -2)
-        rows = rows * (statistics.weight > EMPTY)[..., None, None]
+        rows = _rows_like(statistics)
 
         def locate(scale: Tensor) -> tuple[Tensor, Tensor]:
             coef = _least_squares(rows / scale[..., None, None], tables["coef"], layout.ties["coef"])
@@ -115,15 +112,22 @@ class Regression(Normal):
         coef, scale = _with_scale(locate, statistics.weight, tables["scale"], layout)
         return {"coef": coef, "scale": scale}
 
-    def units(self, spread: Tensor) -> Tables:
+    def units(self, spread: Tensor, responses: int) -> Tables:
         return {"coef": spread[..., -1:] / spread[..., :-1]}
+
+
+def _rows_like(statistics: Moments) -> Tensor:
+    """A few made-up rows with the data's second moments: least squares on them does not square the condition number."""
+    mean = statistics.weight.sqrt()[..., None] * statistics.mean
+    rows = torch.cat([square_root(statistics.scatter), mean[..., None, :]], -2)
+    return rows * (statistics.weight > EMPTY)[..., None, None]
 
 
 def _residual(coef: Tensor) -> Tensor:
     return torch.nn.functional.pad(-coef, (0, 1), value=1.0)
 
 
-def _square_root(scatter: Tensor) -> Tensor:
+def square_root(scatter: Tensor) -> Tensor:
     """B with BᵀB = scatter. Directions at the level of rounding are dropped."""
     size = scatter.diagonal(0, -2, -1).clamp(min=0).sqrt()[..., None, :]
     values, vectors = torch.linalg.eigh((scatter / size / size.mT).nan_to_num(0, 0, 0))
@@ -169,21 +173,58 @@ class MultivariateNormal(_Gaussian):
         return Quadratic(constant, root, times(root, tables["loc"]))
 
     def estimate(self, statistics: Moments, tables: Tables, layout: Layout) -> Tables:
-        assert layout.floor is not None
         tie, weight, mean = layout.ties["loc"], statistics.weight[..., None], statistics.mean
         if tie.entry is not None:
             total, weight = tie.sums(weight * mean, weight.expand(mean.shape))
             mean = total / weight
         loc = tie.settle(mean, weight, tables["loc"])
 
-        tie, scatter, weight = layout.ties["tril"], statistics.about(loc), statistics.weight[..., None, None]
-        if tie.entry is not None:
-            scatter, weight = tie.sums(scatter, weight.expand(scatter.shape))
-        tril = _floored_cholesky(scatter / weight.clamp(min=TINY), layout.floor)
-        return {"loc": loc, "tril": tie.settle(tril, weight, tables["tril"])}
+        return {"loc": loc, "tril": _best_tril(statistics.about(loc), statistics.weight, tables["tril"], layout)}
 
-    def units(self, spread: Tensor) -> Tables:
+    def units(self, spread: Tensor, responses: int) -> Tables:
         return {"loc": spread, "tril": spread[..., None]}
+
+
+class MultipleRegression(MultivariateNormal):
+    """A MultivariateNormal whose location is `coef` · covariates, with `coef` flattened from (responses, covariates)."""
+
+    types = ()
+    domains: ClassVar[dict[str, Domain]] = {"coef": VECTOR, "tril": CHOLESKY}
+
+    def form(self, tables: Tables) -> Quadratic:
+        tril = tables["tril"]
+        constant, root, target = super().form({"loc": torch.zeros_like(tril[..., 0]), "tril": tril})
+        return Quadratic(
+            constant, torch.cat([-root @ tables["coef"].unflatten(-1, (tril.shape[-1], -1)), root], -1), target
+        )
+
+    def estimate(self, statistics: Moments, tables: Tables, layout: Layout) -> Tables:
+        # All the responses have the same covariates, so the best coefficients do not depend on the covariance.
+        rows, tie, (cells, size) = _rows_like(statistics), layout.ties["coef"], tables["tril"].shape[1:3]
+        design, responses = rows[..., :-size], rows[..., -size:]
+        each = torch.cat([design[:, :, None].expand(-1, -1, size, -1, -1), responses.mT[..., None]], -1).flatten(1, 2)
+        tie = Tie(tie.entry, None if tie.held is None else tie.held.view(cells * size, -1))
+        coef = _least_squares(each, tables["coef"].reshape(len(rows), cells * size, -1), tie).view(
+            len(rows), cells, size, -1
+        )
+        residuals = responses - design @ coef.mT
+        return {
+            "coef": coef.flatten(2),
+            "tril": _best_tril(residuals.mT @ residuals, statistics.weight, tables["tril"], layout),
+        }
+
+    def units(self, spread: Tensor, responses: int) -> Tables:
+        own = spread[..., -responses:, None]
+        return {"coef": (own / spread[..., None, :-responses]).flatten(-2), "tril": own}
+
+
+def _best_tril(scatter: Tensor, weight: Tensor, current: Tensor, layout: Layout) -> Tensor:
+    assert layout.floor is not None
+    tie, weight = layout.ties["tril"], weight[..., None, None]
+    if tie.entry is not None:
+        scatter, weight = tie.sums(scatter, weight.expand(scatter.shape))
+    floor = layout.floor[..., -scatter.shape[-1] :]
+    return tie.settle(_floored_cholesky(scatter / weight.clamp(min=TINY), floor), weight, current)
 
 
 class LowRankMultivariateNormal(MultivariateNormal):

@@ -1,5 +1,8 @@
 """From a program to a plan: the fastest one that the model's own `log_prob` confirms."""
 
+import copy
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,7 +12,12 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..posteriors import Term, engine_for
-from ..program import Program, Site, Unit, connected, rolled
+from ..posteriors.affine import Affine
+from ..posteriors.gathered import Gathered
+from ..posteriors.gaussian import Gaussian
+from ..program import Program, Role, Site, Unit, connected, inputs_of, rolled
+from .bilinear import as_bilinear, with_latents
+from .integrals import nonlinearity
 from .chains import chain_of
 from .check import disagreement
 from .closed import ClosedBlock, block_key, require_one_role
@@ -20,19 +28,28 @@ from .numeric import NumericBlock
 from .plan import Part, Plan
 from .priors import Priors
 from .rows import Rows, rows_of
-from .sources import Arguments, Density, Reruns, Source
-from .tractable import require_tractable
+from .sources import Arguments, Density, Reruns, Slopes, Source
+from .widening import widened
+from .quadrature import MOST_ENTRIES, quadrature_plan
+from .tractable import all_nested, require_listable, require_tractable
+
+MOST_MIXED = 512
 
 
-def make_plan(program: Program, weights: Tensor | None = None, general: bool = False) -> Plan:
-    """Compile a program. `weights` has one entry for each row; `general` declines every family's statistics."""
+def make_plan(program: Program, weights: Tensor | None = None, general: bool = False, grid: int = MOST_ENTRIES) -> Plan:
+    """Compile a program. `weights` has one entry for each row; `general` declines every family's statistics.
+
+    `grid` limits the tables of quadrature.
+    """
+    view = program if general and not program.has_integrals else rolled(program)
+    if any(site.role is Role.INTEGRATED for site in view.latents):
+        return _with_integrals(program, view, weights, general, grid)
+    require_listable(program)
+    if view is not program:
+        with suppress(IntractableError):  # a loop is then taken as it is written
+            if plan := _first_sound(program, view, weights, [_from_families, _from_densities]):
+                return plan
     require_tractable(program)
-    if not general and (view := rolled(program)) is not program:
-        for build in (_from_families, _from_densities):
-            with torch.no_grad(), suppress(RuntimeError, IntractableError):  # the loop is then taken as it is written
-                plan = replace(build(view, rows_of(view, weights), "a faster plan failed its check"), program=program)
-                if disagreement(plan) is None and not program.tape.escaped:
-                    return plan
     rows = rows_of(program, weights)
     reason, site = "the general path was asked for", None
     with torch.no_grad():
@@ -55,6 +72,63 @@ def make_plan(program: Program, weights: Tensor | None = None, general: bool = F
         "latents. Either a row uses the latents of other rows (as `z[index]` and `z.sum()` do), or the model draws "
         'random numbers outside `pyro.sample`. Reword it, or use inference="vae".'
     )
+
+
+def _first_sound(program: Program, view: Program, weights: Tensor | None, builds: Sequence[Callable]) -> Plan | None:
+    """The first of these plans for a view that the program's own `log_prob` confirms."""
+    require_tractable(view)
+    for build in builds:
+        try:
+            with torch.no_grad():
+                plan = replace(build(view, rows_of(view, weights), "a faster plan failed its check"), program=program)
+                if disagreement(plan) is None and not program.tape.escaped:
+                    return plan
+        except IntractableError:
+            raise
+        except RuntimeError:  # the model's operations cannot be batched
+            continue
+    return None
+
+
+def _with_integrals(program: Program, view: Program, weights: Tensor | None, general: bool, grid: int) -> Plan:
+    require_listable(program)
+    continuous = [site for site in program.latents if site.role is Role.INTEGRATED]
+    curved = {unit: reason for unit in view.units for site in unit.sites if (reason := nonlinearity(view, site))}
+    if continuous and (curved or program.tape.escaped):
+        reason = next(iter(curved.values()), "the model takes a value into Python")
+        linear = [unit for unit in view.units if unit not in curved and not program.tape.escaped]
+        kept = {site for unit in linear for site in _members(unit)}
+        make = functools.partial(make_plan, general=general)
+        return quadrature_plan(program, [site for site in continuous if site not in kept], reason, weights, make, grid)
+    builds = [_from_families] * (not general) + [functools.partial(_from_families, closed=False)]
+    with suppress(*[IntractableError] * any(not all_nested(view, unit) for unit in view.units)):
+        if plan := _first_sound(program, _with_one_scope(view), weights, builds):
+            return plan
+    # The model mixes the places of a latent, as `z.cumsum(0)` and `skill[home] - skill[away]` do: all is one row.
+    if program.rows == 1 and 0 < sum(site.value.numel() for site in continuous) <= MOST_MIXED:
+        whole = Program(program.call, replace(program.reading, whole=frozenset(site.name for site in continuous)))
+        if plan := _first_sound(whole, _with_one_scope(whole), None if weights is None else weights[:1], builds):
+            return replace(plan, program=program)
+    raise IntractableError(
+        f"the model mixes the values of site {(continuous or view.latents)[0].name!r} across its plates, other than by "
+        f"indexing it with one column. Exact EM takes that only for up to {MOST_MIXED} values that are not in the "
+        'plate of the observations. Reword it, or use inference="vae".'
+    )
+
+
+def _members(unit: Unit) -> Sequence[Site]:
+    return [site for strand in unit.timeline.strands for site in strand.members] if unit.timeline else unit.sites
+
+
+def _with_one_scope(program: Program) -> Program:
+    """The Gaussian sites of a unit are solved together, so they all take the states of each one's discrete latents."""
+    view = copy.copy(program)
+    view.scopes = {}
+    for unit in program.units:
+        sites = [site for site in unit.sites if program.integrals(site)]
+        scope = {latent for site in sites for latent in program.scope(site)}
+        view.scopes |= dict.fromkeys(sites, tuple(latent for latent in program.summed if latent in scope))
+    return view
 
 
 def _from_reruns(program: Program, rows: dict[Unit, Rows], reason: str) -> Plan:
@@ -91,7 +165,7 @@ def _from_densities(program: Program, rows: dict[Unit, Rows], reason: str) -> Pl
     return Plan(program, program, _parts(program, rows, terms), [], numeric, None, dict.fromkeys(program.free, reason))
 
 
-def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
+def _from_families(program: Program, rows: dict[Unit, Rows], reason: str, closed: bool = True) -> Plan:
     pool = Pool(program.free)
     drafts: dict[Site, Draft] = {}
     tabled: dict[Site, Draft] = {}
@@ -104,8 +178,11 @@ def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
                     f"site {site.name!r}, a {type(site.distribution).__name__}, has no sufficient statistics here"
                 )
                 continue
-            drafts[site] = replace(draft, plate=unit.plate, row_weights=own.weights)
+            draft = replace(draft, **_rows_for_floors(unit, site, own.weights))
+            drafts[site] = with_latents(program, unit, draft) if program.integrals(site) else draft
             try:
+                if not closed:
+                    raise Unsuitable(reason)
                 tabled[site] = _tabled(program, drafts[site], pool)
             except Unsuitable as problem:
                 obstacles[site] = f"in site {site.name!r}, {problem}"
@@ -123,6 +200,7 @@ def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
 
     sites = [*(site for unit in rows for site in unit.sites), *program.priors]
     uses = {site: sorted(program.inputs(site) & program.free.keys()) for site in sites}
+    tabled |= widened(tabled, uses)
     groups = connected(uses)
     for group in groups:
         if all(site in program.priors for site in group) and uses[group[0]]:
@@ -133,7 +211,7 @@ def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
     for unit, own in rows.items():
         for site in filter(reasons.__contains__, unit.sites):
             sources[site] = (
-                Arguments(program, drafts[site])
+                (Slopes if program.integrals(site) else Arguments)(program, drafts[site])
                 if site in drafts
                 else Density(program, site, own.divisor(site), unit.plate)
             )
@@ -150,19 +228,32 @@ def _from_families(program: Program, rows: dict[Unit, Rows], _: str) -> Plan:
     return Plan(program, program, _parts(program, rows, terms), blocks, numeric, closed_priors, why)
 
 
+def _rows_for_floors(unit: Unit, site: Site, weights: Tensor | None) -> dict[str, Any]:
+    """The plate along which the site's data is a sample, and the weights there."""
+    if unit.timeline or unit.picks or unit.plate is None:
+        longest = max(site.plates, key=lambda plate: plate.size, default=None)
+        if longest != unit.plate or unit.picks:
+            return {"plate": longest}
+    return {"plate": unit.plate, "row_weights": weights}
+
+
 def _tabled(program: Program, draft: Draft, pool: Pool) -> Draft:
     """A copy of the draft whose arguments are tables of parameter entries, or `Unsuitable`."""
     if not draft.family.closed and not program.inputs(draft.site).isdisjoint(program.free):
         raise Unsuitable(f"the {draft.family.name} has no closed-form estimate")
-    copy = replace(draft, term=replace(draft.term))
+    own = replace(draft, term=replace(draft.term))
     try:
-        trace_entries(copy, pool)
+        if not inputs_of(*(slot.value for slot in draft.slots.values())).isdisjoint(draft.basis):
+            raise Unsuitable("its location is not linear in the parameters")
+        trace_entries(own, pool)
     except Unsuitable as problem:
         try:
+            if draft.basis or draft.matrix:
+                return as_bilinear(program, replace(draft, term=replace(draft.term)), pool)
             return as_regression(program, replace(draft, term=replace(draft.term)), pool)
         except Unsuitable:
             raise Unsuitable(f"an argument is not a table of parameters: {problem}") from None
-    return copy
+    return own
 
 
 def _closed_blocks(
@@ -196,13 +287,29 @@ def _priors(program: Program, sites: list[Site]) -> Priors | None:
     return Priors(program, sites) if sites else None
 
 
+def _gathered(term: Term, unit: Unit, site: Site) -> Term:
+    assert unit.plate is not None
+    group = unit.row_of[site][(..., *[None] * (len(term.shape) - len(site.shape)))]
+    return Gathered(
+        term.name, term.scope, (unit.plate,), (unit.rows,), (0,), term.cells, term.cell, inner=term, group=group
+    )
+
+
 def _parts(program: Program, rows: dict[Unit, Rows], terms: dict[Site, Term]) -> list[Part]:
     parts = []
     for unit, own in rows.items():
         by_site = [[terms[site], *([] if site.label is None else [evidence(program, site)])] for site in unit.sites]
         if unit.timeline is None:
-            latents = own.latents
-            engine = engine_for([term for some in by_site for term in some], latents, unit.plate, own.weights)
+            for site, some in zip(unit.sites, by_site, strict=True):
+                if unit.row_of and site not in own.latents and not some[0].integrals:
+                    some[0] = _gathered(some[0], unit, site)
+            latents, flat = own.latents, [term for some in by_site for term in some]
+            sites = {term: site for site in unit.sites if isinstance(term := terms[site], Affine) and term.integrals}
+            engine = (
+                Gaussian(unit, flat, sites, latents, own.weights)
+                if sites
+                else engine_for(flat, latents, unit.plate, own.weights)
+            )
         else:
             latents = [variable.site for variable in unit.timeline.variables]
             engine = chain_of(program, unit, by_site, own.weights)

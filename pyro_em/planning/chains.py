@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..errors import IntractableError
 from ..posteriors import Chain, Engine, Term
-from ..posteriors.states import Timed
+from ..posteriors.kalman import Kalman
+from ..posteriors.slots import Timed
 from ..program import Program, Role, Timeline, Unit
 
 
@@ -19,7 +21,13 @@ def chain_of(program: Program, unit: Unit, terms: Sequence[Sequence[Term]], weig
         for strand, some in zip(timeline.strands, terms, strict=True)
         for term in some
     ]
-    return Chain(timeline, timed, unit.plate, weights, _ends(program, timeline))
+    roles = {variable.site.role: variable.site for variable in timeline.variables}
+    if len(roles) > 1:
+        raise IntractableError(
+            f"the discrete latent {roles[Role.SUMMED].name!r} and the Gaussian latent {roles[Role.INTEGRATED].name!r} "
+            'are in one chain, whose posterior then has a Gaussian for every path. Use inference="vae".'
+        )
+    return (Chain if Role.SUMMED in roles else Kalman)(timeline, timed, unit.plate, weights, _ends(program, timeline))
 
 
 def _ends(program: Program, timeline: Timeline) -> Tensor:

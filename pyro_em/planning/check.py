@@ -17,7 +17,7 @@ from ..posteriors.schedule import Layout
 from ..program import Call, Plate, Site
 from ..program.hidden import duration, hides_chain
 from ..program.sites import REACHES
-from .chain_check import Path, agree
+from .entry_check import Path, Trial, agree
 from .plan import Part, Plan
 from .priors import log_prior_of
 
@@ -35,7 +35,7 @@ def disagreement(plan: Plan) -> str | None:
     program = plan.program
     rows = _ROWS if program.row_plate is not None and program.rows > 2 * _ROWS else None
     call = program.call if rows is None else program.take(slice(rows))
-    opened = [site for site in program.sites if hides_chain(site)] if plan.view is not program else []
+    opened = [site for site in program.sites if hides_chain(site)] if plan.has_chains else []
     if len(opened) == 1 and duration(opened[0]) > 2 * _ROWS:
         call = program.take(slice(_ROWS), duration(opened[0]), call)
     if call is not program.call:
@@ -47,8 +47,12 @@ def disagreement(plan: Plan) -> str | None:
 
 def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: Call) -> str | None:
     forms = plan.forms(plan.encode(params))
-    paths = [Path(part, rows) for part in plan.parts if part.unit.timeline]
-    parts: list[Any] = [part for part in plan.parts if not part.unit.timeline]
+    parts: list[Any] = [part for part in plan.parts if hasattr(part.engine, "factors") and not part.unit.picks]
+    paths = [
+        (Path if part.unit.timeline else Trial)(part, rows)
+        for part in plan.parts
+        if all(part is not own for own in parts)
+    ]
     factors = [[_first_rows(factor, part.plate, rows) for factor in part.engine.factors(forms, rows)] for part in parts]
     # A latent with few places needs several assignments before it has been in each of its states.
     scarce = [len(s.states) for part in parts for s in part.latents if math.prod(s.shape) < 4 * len(s.states)]

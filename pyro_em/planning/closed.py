@@ -7,19 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..families import REGRESSION, Form, Layout, Tables
+from ..families import Form, Layout, Tables
 from ..posteriors import Cells
 from ..program import broadcast_shape
 from .drafts import Draft
 from .entries import Pool, Unsuitable
-from .floors import sample_of, spread_and_floor
+from .floors import floor_factor, spread_and_floor, statistics_sample
 from .links import Link, distinct, row_keys
 
 
 def block_key(draft: Draft) -> tuple:
     """Drafts with the same key share a block, which spares a step the cost of many small operations."""
     lead = len(draft.term.scope) + len(draft.term.shape)
-    return draft.family, draft.matrix, *(entries.ids.shape[lead:] for entries in draft.entries.values())
+    return (
+        draft.family,
+        draft.matrix,
+        floor_factor(draft.term),
+        *(entries.ids.shape[lead:] for entries in draft.entries.values()),
+    )
 
 
 class ClosedBlock:
@@ -44,7 +49,7 @@ class ClosedBlock:
         self.units: Tables = {}
         if self.family.has_floor:
             spread, self.cells.floor = self._scales(pool)
-            self.units = self.family.units(spread)
+            self.units = self.family.units(spread, self._responses)
         self.layout = Layout({name: link.tie for name, link in self.links.items()}, self.cells.floor, alternate)
 
     def _location_depends_on_scale(self) -> bool:
@@ -69,8 +74,8 @@ class ClosedBlock:
         alike: dict[tuple, list] = {}  # the sites of a sequential plate are one column between them
         for draft in self.drafts:
             term = draft.term
-            assert term.cell is not None and term.columns is not None
-            sample = sample_of(term, term.columns, term.cell.shape, draft.plate, draft.row_weights)
+            assert term.cell is not None
+            sample = statistics_sample(term, draft.plate, draft.row_weights)
             alike.setdefault((sample[2], term.cell.shape, term.cell.numpy().tobytes()), []).append((term.cell, *sample))
         found = torch.full((2, size, width), math.inf, dtype=torch.float64)
         scale = list(self.links.values())[-1]
@@ -79,19 +84,27 @@ class ClosedBlock:
             both = torch.stack(spread_and_floor(torch.cat(values), torch.cat(weights), bool(scale.matrix)))
             both = both.view(2, *shapes[0], width).expand(2, *cells[0].shape, width).reshape(2, -1, width)
             found.scatter_reduce_(1, cells[0].reshape(1, -1, 1).expand(both.shape), both, "amin")
-        spread, floor = found
-        if self.family is REGRESSION:  # residuals can be far finer than the gaps between responses
-            floor = torch.nn.functional.pad(
-                floor[:, -1:].clamp(max=1e-6 * spread[:, -1:]).clamp(min=1e-9 * spread[:, -1:]), (width - 1, 0)
-            )
+        spread, floor = found[0], found[1].clone()
+        own = slice(-self._responses, None)
+        if "coef" in self.links or any(draft.term.integrals for draft in self.drafts):
+            # Residuals can be far finer than the gaps between responses.
+            floor = floor[:, own].clamp(max=1e-6 * spread[:, own]).clamp(min=1e-9 * spread[:, own])
+            floor = torch.nn.functional.pad(floor * floor_factor(self.drafts[0].term), (width - self._responses, 0))
         if scale.tie.entry is not None:
             shared = distinct(row_keys(scale.ids.view(size, -1)))[1][:, None].expand(size, width)
             floor = floor.scatter_reduce(0, shared, floor, "amin", include_self=False).gather(0, shared)
         if self.family.quadratic:  # a floor above the start would make the first step fall
             start = scale.table({name: item.value[None] for name, item in pool.parameters.items()}, 1)[0]
             start = start.diagonal(0, -2, -1) if scale.matrix else start[:, None]
-            floor = torch.where(start > 0, torch.where(start < floor * (1 - 1e-6), start * 1e-3, floor), floor)
+            floor[:, own] = torch.where((start > 0) & (start < floor[:, own] * (1 - 1e-6)), start * 1e-3, floor[:, own])
         return spread, floor
+
+    @property
+    def _responses(self) -> int:
+        """How many of the last columns of T(x) are no covariates."""
+        if "coef" not in self.links:
+            return self.cells.width
+        return self.links["tril"].shape[-1] if "tril" in self.links else 1
 
     def tables(self, parts: Sequence[Tensor]) -> dict[str, Tensor]:
         """The tables, from their flat pieces of the fit's state."""

@@ -8,6 +8,7 @@ from ..families.base import AT_FLOOR
 from ..families.forms import is_impossible
 from ..posteriors import Chain, Term
 from ..posteriors.schedule import Layout
+from ..program import Role
 from ..program.timeline import LAG
 from .numeric import NEAR_FLOOR
 from .plan import Plan
@@ -61,7 +62,11 @@ def describe_empty(plan: Plan, theta: Tensor) -> list[str]:
             for site, total in part.engine.occupancy(plan.forms(theta)).items():
                 found += _empty(site.name, total)
             continue
-        own = {latent.name: latent for latent in part.latents if latent.plates and not latent.in_markov}
+        own = {
+            latent.name: latent
+            for latent in part.latents
+            if latent.plates and latent.role is Role.SUMMED and not latent.grid
+        }
         for term in part.engine.terms:
             latent = own.pop(term.name, None)
             if latent is None or term.cells is None or term.codes is None or term.cells.width != latent.num_states:

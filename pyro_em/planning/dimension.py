@@ -1,25 +1,33 @@
 """The number of free dimensions of a model, at a generic interior point."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import biject_to
+from torch.distributions import biject_to, constraints
 
 from ..families import REGRESSION
+from ..posteriors import Engine
 from ..program import Parameter, Program
-from ..program.sites import REACHES
+from ..program.sites import REACHES, base_constraint
 from .closed import ClosedBlock
+from .cost import seconds_a_pass
 from .gradient_steps import gradient_of
 from .packing import Packing
-from .plan import Plan
+from .plan import Part, Plan
 from .sources import Density
 
+MOST_FOR_SPAN = 2500  # coordinates, for a model with continuous latents
 MOST_FOR_RANK = 500  # coordinates; a larger set, such as a network's weights, is counted as it stands
 
 
 def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
     """Closed blocks are counted from their ties; the other parameters by the rank of the log-densities' Jacobian."""
+    if plan.has_integrals:
+        return _count_marginal(plan, fitted)
     links = [(block, name, link) for block in plan.blocks for name, link in block.links.items()]
     counted = sum(link.free for block, name, link in links if name != "coef")
     regressions = [block for block in plan.blocks if block.family is REGRESSION]
@@ -38,6 +46,64 @@ def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
         if rank == packing.size:
             break
     return counted + rank
+
+
+def _count_marginal(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
+    """Integrating latents out can flatten more directions, such as a rotation of factors.
+
+    What the likelihood can tell at one point is spanned by its gradients for many other sets of data.
+    """
+    packing, generator = Packing(plan.program.free), torch.Generator().manual_seed(0)
+    on_grid = any(site.grid for site in plan.view.latents)
+    if not 0 < packing.size <= MOST_FOR_SPAN or (on_grid and plan.view.rows < 4 * packing.size):
+        return count_nominal(plan.program)
+    rank = 0
+    for values in [fitted, {}][: 1 + (packing.size <= MOST_FOR_RANK)]:  # at the fit, a variance may have vanished
+        free = plan.program.free.items()
+        params = {name: _generic(item, values.get(name, item.value), generator)[None] for name, item in free}
+        rank = max(rank, _span(plan, packing, params, 1e-4 if on_grid else 1e-8, generator))
+        if rank == packing.size:
+            break
+    return rank
+
+
+def _span(plan: Plan, packing: Packing, params: dict[str, Tensor], least: float, generator: torch.Generator) -> int:
+    free, gradients = packing.pack(params, 1), list[Tensor]()
+    jitters = all(hasattr(part.engine, "jittered") for part in plan.parts)
+    batch = max(min(int(0.05 / seconds_a_pass(plan)), 64), 1) if jitters and not plan.view.summed else 1
+    while len(gradients) * batch < packing.size + 8:
+        parts = [replace(part, engine=_on_other_data(part, generator)) for part in plan.parts]
+        points = free.expand(batch, -1).clone().requires_grad_()
+        with torch.no_grad():
+            statistics = replace(plan, parts=parts).expect(plan.encode(packing.unpack(points))).statistics
+        with torch.enable_grad():
+            total = plan.expected(packing.unpack(points), statistics)
+            if plan.program.priors:  # they identify nothing
+                total = total - plan.prior_at(packing.unpack(points))
+            gradients.append(gradient_of(total, points))
+    jacobian = torch.cat(gradients)
+    length = jacobian.norm(dim=0)
+    values = torch.linalg.svdvals(jacobian / torch.where(length > 1e-14 * length.median(), length, math.inf))
+    return int((values > least * values[0]).sum())
+
+
+def _on_other_data(part: Part, generator: torch.Generator) -> Engine:
+    """With the rows weighted at random; or with the observations moved, if they are all that there is."""
+    weights = torch.rand(part.unit.rows, dtype=torch.float64, generator=generator) ** 8
+    engine: Any = part.engine
+    if getattr(engine, "others", True) or not hasattr(engine, "jittered"):
+        engine = engine.reweighted(weights if part.weights is None else weights * part.weights)
+    return engine.jittered(generator) if hasattr(engine, "jittered") else engine
+
+
+def _generic(parameter: Parameter, value: Tensor, generator: torch.Generator) -> Tensor:
+    """Near the fit, whose scale suits the data. A spread that has vanished takes the size of its fellows."""
+    if base_constraint(parameter.constraint) is constraints.real:
+        noise = torch.rand(value.shape, dtype=value.dtype, generator=generator)
+        return value + 0.01 * noise * (float(value.std(correction=0)) or float(value.abs().max()) or 1.0)
+    if base_constraint(parameter.constraint) is constraints.positive:
+        value = value.clamp(min=0.05 * float(value.median()))
+    return parameter.nudged(value, generator)
 
 
 def _rank(

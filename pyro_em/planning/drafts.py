@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from ..families import MATRICES, NORMAL, Argument, Family, family_of
 from ..families.forms import IMPOSSIBLE
 from ..families.maps import Chain
 from ..posteriors import Term
+from ..posteriors.affine import Affine
 from ..program import Node, Plate, Program, Role, Site, Value, inputs_of
+from ..program.sites import JOINT_NORMALS
 from ..program.validation import first_row
 from .entries import Entries, Pool, Tracer, Unsuitable
 
@@ -37,11 +39,14 @@ class Draft:
     term: Term
     plate: Plate | None = None  # of the rows
     row_weights: Tensor | None = None
+    basis: dict[str, Tensor] = field(default_factory=dict)  # of its Gaussian latents; see `bilinear.basis_of`
     entries: dict[str, Entries] = field(default_factory=dict)  # of shape (*states, *shape, *event), where 1 broadcasts
 
     @property
     def width(self) -> int:
         """The length of T(x)."""
+        if isinstance(self.term, Affine):
+            return self.term.width
         if self.term.columns is not None:
             return self.term.columns.shape[-1]
         return (*next(iter(self.slots.values())).event_shape, 2)[0]
@@ -69,7 +74,7 @@ def draft_of(program: Program, site: Site, outer: Tensor | float) -> Draft | Non
     family = family_of(site.distribution)
     if family is None:
         return None
-    masks = () if site.role is Role.SUMMED else tuple(mask for mask in (site.mask, site.seen) if mask is not None)
+    masks = () if site.role is not Role.OBSERVED else tuple(mask for mask in (site.mask, site.seen) if mask is not None)
     given = family.given(site.distribution)
     values = [_picked(program, site, item, 0) for item in given]
     values += [program.value(item) for item in (site.value, site.scale, *masks)]
@@ -99,10 +104,26 @@ def draft_of(program: Program, site: Site, outer: Tensor | float) -> Draft | Non
     if term.base is not None:
         term.base = term.base.clamp(min=IMPOSSIBLE)
         term.base = term.base if term.weight is None else torch.where(term.weight == 0, 0, term.base * term.weight)
+    if site.present is not None and isinstance(site.distribution, JOINT_NORMALS):
+        missing = ~padded(site.present, 0, len(scope) + len(site.shape), site.distribution.event_shape)
+        if (missing.any(-1) & ~missing.all(-1)).any():
+            term = as_affine(term, missing=missing)
     with program.tape:
         arguments = family.read(site.distribution)
     slots = {name: _slot(program, site, family, name, item) for name, item in arguments.items()}
     return Draft(site, family, slots, term)
+
+
+def as_affine(term: Term, **changes: Any) -> Affine:
+    """The term as an `Affine` one, with some fields changed. Values that do not count move to their column's mean."""
+    found = replace(term if isinstance(term, Affine) else Affine(**term.fields()), **changes)
+    if isinstance(term, Affine) or found.is_prior or (found.missing is None and found.weight is None):
+        return found
+    assert found.columns is not None
+    seen = (found.weights[0, ..., None] != 0) & (True if found.missing is None else ~found.missing)
+    columns = found.columns.where(seen, math.nan)
+    axes = [len(term.scope) + max(term.axes, key=term.shape.__getitem__)] if term.axes else list(range(columns.dim()))
+    return replace(found, columns=found.columns.where(seen, columns.nanmean(axes, keepdim=True).nan_to_num()))
 
 
 def _require_finite(program: Program, site: Site, term: Term) -> None:
@@ -187,5 +208,11 @@ def _as_independent_normals(draft: Draft, pool: Pool) -> None:
     draft.term = Term(
         term.name, term.scope, term.plates, shape, term.axes, columns=term.columns[..., None], weight=weight
     )
+    if isinstance(term, Affine):
+        if term.missing is not None:
+            draft.term.weight = ~term.missing if weight is None else weight * ~term.missing
+        slopes = tuple(slope.unsqueeze(-2) for slope in term.slopes)
+        own = Affine(**draft.term.fields() | {"integrals": term.integrals}, slopes=slopes, is_prior=term.is_prior)
+        draft.term = own.simplified()
     draft.entries = {"loc": loc, "scale": Entries(scale, matrix.normalised, matrix.slack)}
     draft.family, draft.slots = NORMAL, {}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..posteriors import Term
+from ..posteriors.affine import Affine
 from ..program import Plate
 
 _SAMPLE = 2048
@@ -33,8 +34,10 @@ def sample_of(
     kept = [axis for axis, size in enumerate(shape[lead:]) if size > 1 and axis != row_axis]
     order = [axis for axis in range(len(term.shape)) if axis not in kept] + kept
     items = math.prod(term.shape[axis] for axis in kept)
-    values = values.permute((*order, -1)).reshape(-1, items, values.shape[-1])
-    weight = weight.expand(term.shape).permute(order).reshape(-1, items)
+    values, weight = values.permute((*order, -1)), weight.expand(term.shape).permute(order)
+    if order and order[0] not in kept and weight.stride(0) == 0:  # thinned first, since reshaping may copy
+        values, weight = (part[:: max(len(part) // _SAMPLE, 1)] for part in (values, weight))
+    values, weight = values.reshape(-1, items, values.shape[-1]), weight.reshape(-1, items)
     step = math.ceil(len(values) / _SAMPLE)
     item_shape = (*[1] * lead, *(size if axis in kept else 1 for axis, size in enumerate(term.shape)))
     if step > 1 and weight.stride(0):  # thinning must not leave only the gaps
@@ -66,3 +69,25 @@ def spread_and_floor(values: Tensor, weights: Tensor, joint: bool) -> tuple[Tens
     return torch.from_numpy(np.where(deviation > 0, deviation, size)), torch.from_numpy(
         np.where(deviation > 0, floor, lone * size)
     )
+
+
+def floor_factor(term: Term) -> float:
+    """A latent's variance cannot make the likelihood unbounded, and has no data of its own to take a scale from."""
+    return 1e-40 if isinstance(term, Affine) and term.is_prior else 1.0
+
+
+def statistics_sample(
+    term: Term, plate: Plate | None, weights: Tensor | None
+) -> tuple[Tensor, Tensor, tuple[int, ...]]:
+    """`sample_of` a term's T(x), with any Gaussian latents at standard normal values."""
+    assert term.cell is not None and term.columns is not None
+    if not isinstance(term, Affine):
+        return sample_of(term, term.columns, term.cell.shape, plate, weights)
+    samples = [sample_of(term, block, term.cell.shape, plate, weights) for block in term.blocks]
+    values = torch.cat([sample[0] for sample in samples], -1)
+    if term.integrals:
+        sizes = torch.cat([slope.square().sum(-1).reshape(-1, slope.shape[-2]).mean(0) for slope in term.slopes]).sqrt()
+        values = values + sizes * torch.randn(
+            values.shape, dtype=values.dtype, generator=torch.Generator().manual_seed(0)
+        )
+    return values, *samples[0][1:]

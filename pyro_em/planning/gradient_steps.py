@@ -44,7 +44,7 @@ def by_signs(objective: Objective, free: Tensor, iterations: int) -> tuple[Tenso
     return best, (top - first).nan_to_num(0, 0, 0)
 
 
-def quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+def quasi_newton(objective: Objective, free: Tensor, iterations: int, tol: float = 1e-13) -> tuple[Tensor, Tensor]:
     """L-BFGS on the sum over the starts; a start that it leaves worse off stays where it was."""
     from scipy.optimize import minimize
 
@@ -59,7 +59,7 @@ def quasi_newton(objective: Objective, free: Tensor, iterations: int) -> tuple[T
         # The line search needs a finite value to retreat from.
         return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -(gradient * units).flatten().numpy()
 
-    options = {"maxiter": iterations, "ftol": 1e-13, "gtol": 0}
+    options = {"maxiter": iterations, "ftol": tol, "gtol": 0}
     trial = point(minimize(loss, free.new_zeros(free.numel()).numpy(), jac=True, method="L-BFGS-B", options=options).x)
     gain = objective(trial) - before
     return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)

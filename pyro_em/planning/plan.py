@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..families import Form, Statistics, Tables
 from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
-from ..program import Plate, Program, Site, Unit
+from ..program import Plate, Program, Role, Site, Unit
 from .closed import ClosedBlock
 from .numeric import NEAR_FLOOR, NumericBlock
 from .sources import Params
@@ -67,6 +67,24 @@ class Plan:
     def all_in_kernel(self) -> bool:
         """Whether torch has nothing of the data's size to do in a step."""
         return all(part.engine.all_in_kernel for part in self.parts)
+
+    @property
+    def approximation(self) -> str:
+        """Words for whatever is not exact."""
+        return ""
+
+    def accurate_at(self, params: Mapping[str, Tensor]) -> "Plan":
+        """A plan whose answers hold at these values: this one, unless it rests on a grid."""
+        return self
+
+    @cached_property
+    def has_integrals(self) -> bool:
+        """Whether a continuous latent is integrated out."""
+        return any(site.role is Role.INTEGRATED or site.grid for site in self.view.latents)
+
+    @property
+    def has_chains(self) -> bool:
+        return any(part.unit.timeline for part in self.parts)
 
     def split(self, theta: Tensor) -> tuple[list[dict[str, Tensor]], Tensor]:
         """The tables of each closed block, and the numeric block's vector."""
@@ -125,7 +143,8 @@ class Plan:
             forms, found = forms | more, [*found, torch.where(sharpness > NEAR_FLOOR, sharpness.clamp(min=1), 0).T]
         return forms, torch.cat([theta[:, :0], *(part for part in found if part is not None)], 1)
 
-    def _log_prior(self, params: Params) -> Tensor | float:
+    def prior_at(self, params: Params) -> Tensor | float:
+        """The log prior of batched parameters."""
         return sum(prior(params) for prior in (self.closed_priors, self.numeric.log_prior) if prior is not None)
 
     def expect(self, theta: Tensor) -> Expectation:
@@ -133,7 +152,7 @@ class Plan:
         forms, sharpness = self.forms_and_sharpness(theta)
         log_likelihood, statistics, rounding = self.expect_under(forms, {})
         log_likelihood = log_likelihood.expand(len(theta))
-        objective = log_likelihood + self._log_prior(self.decode(theta)) if self.program.priors else log_likelihood
+        objective = log_likelihood + self.prior_at(self.decode(theta)) if self.program.priors else log_likelihood
         return Expectation(objective, log_likelihood, statistics, rounding, sharpness)
 
     def expect_under(
@@ -232,7 +251,7 @@ class Plan:
 
     def one_step_ahead(self, params: Mapping[str, Tensor]) -> Tensor | None:
         """If the model is one series: the log-likelihood of each step given those before, of shape (starts, steps)."""
-        if self.program.rows > 1 or (part := self.parts[0]).unit.timeline is None:
+        if self.view.rows > 1 or (part := self.parts[0]).unit.timeline is None:
             return None
         with torch.no_grad():
             terms = part.engine.posterior(self.forms(self.encode(params))).one_step_ahead()  # type: ignore[attr-defined]
@@ -241,7 +260,7 @@ class Plan:
     def log_prior(self, params: Mapping[str, Tensor]) -> float:
         """The objective less the log-likelihood."""
         with torch.no_grad():
-            return float(self._log_prior(self.batched(params)[0]))
+            return float(self.prior_at(self.batched(params)[0]))
 
     def posterior(self, params: Mapping[str, Tensor]) -> Posterior:
         """The exact posterior of the discrete latents."""

@@ -64,7 +64,7 @@ class Pooled(Plan):
 
     def with_prior(self, theta: Tensor, log_likelihood: Tensor) -> Tensor:
         """The objective."""
-        return log_likelihood + self._log_prior(self.decode(theta)) if self.program.priors else log_likelihood
+        return log_likelihood + self.prior_at(self.decode(theta)) if self.program.priors else log_likelihood
 
     def sums(self, theta: Tensor) -> Sums:
         """One pass, unless this is one θ of the last."""

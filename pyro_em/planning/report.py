@@ -22,6 +22,7 @@ def describe(program: Program, plan: Plan | None, refusal: str = "") -> Explanat
         lines.append(f"No exact E-step: {refusal}")
     else:
         lines.append("E-step: " + "; ".join(dict.fromkeys(part.engine.description for part in plan.parts)))
+        lines += [f"Integrals: {plan.approximation}"] * bool(plan.approximation)
         if any(isinstance(source, Reruns) for source in plan.numeric.sources):
             reason = next(iter(plan.reasons.values()), "it branches")
             lines.append(f"Slow: the model itself is run for every state, because {reason}")

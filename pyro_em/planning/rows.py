@@ -14,16 +14,15 @@ class Rows:
     """The latents' scale applies outside the sum over their states; any other site's scale is relative to it."""
 
     latents: list[Site]
-    plate: Plate | None
+    unit: Unit
     scale: Tensor | float
     weights: Tensor | None  # scale and all; None for ones
 
     def divisor(self, site: Site) -> Tensor | float:
         """The scale, in the site's dimensions."""
-        if not isinstance(self.scale, Tensor):
-            return self.scale
-        assert self.plate is not None
-        return self.scale.masked_fill(self.scale == 0, 1).view(-1, *[1] * (len(site.shape) - site.axis(self.plate) - 1))
+        return self.unit.spread(
+            site, self.scale.masked_fill(self.scale == 0, 1) if isinstance(self.scale, Tensor) else self.scale
+        )
 
 
 def rows_of(program: Program, weights: Tensor | None) -> dict[Unit, Rows]:
@@ -31,12 +30,12 @@ def rows_of(program: Program, weights: Tensor | None) -> dict[Unit, Rows]:
     sizes = [unit.rows for unit in program.units]
     found = {}
     for unit, own in zip(program.units, [None] * len(sizes) if weights is None else weights.split(sizes), strict=True):
-        latents = [site for site in unit.sites if site.role is Role.SUMMED]
+        latents = [site for site in unit.sites if site.role is not Role.OBSERVED]
         scale = _common_scale(program, unit, latents)
         for factor in (scale if isinstance(scale, Tensor) or scale != 1 else None, _informative(program, unit)):
             if factor is not None:
                 own = factor * (torch.ones(unit.rows, dtype=torch.float64) if own is None else own)
-        found[unit] = Rows(latents, unit.plate, scale, own)
+        found[unit] = Rows(latents, unit, scale, own)
     return found
 
 
@@ -66,5 +65,5 @@ def _informative(program: Program, unit: Unit) -> Tensor | None:
             masks = [mask for mask in (site.mask, site.seen) if isinstance(program.value(mask), Tensor)]
             if not masks:
                 return None
-            found |= _by_row(site, unit.plate, masks[0] & masks[-1]).any(1)  # type: ignore[operator]
+            found |= unit.by_row(site, (masks[0] & masks[-1]).double()) > 0  # type: ignore[operator, union-attr]
     return None if found.all() else found

@@ -10,13 +10,16 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..errors import IntractableError
-from ..families import MATRICES, Form, Linear, maps
+from ..families import MATRICES, Form, Linear, Quadratic, maps
 from ..families.forms import IMPOSSIBLE
 from ..posteriors import Cells, Term
+from ..posteriors.affine import Affine
+from ..posteriors.schedule import MOST_ENTRIES
 from ..program import Node, Plate, Program, Replay, Role, Site, ancestors, broadcast_shape
 from ..program.sites import base_constraint, support_of
-from .drafts import Draft, bare_term, padded
-from .floors import sample_of, spread_and_floor
+from .bilinear import on_basis
+from .drafts import Draft, Slot, bare_term, padded
+from .floors import floor_factor, sample_of, spread_and_floor
 from .priors import log_prior_of
 
 Params = Mapping[str, Tensor]  # with a first dimension of starts
@@ -45,9 +48,8 @@ class Arguments:
     def __init__(self, program: Program, draft: Draft) -> None:
         self.program, self.draft, self.terms = program, draft, [draft.term]
         values = [slot.value for slot in draft.slots.values()]
-        self.replay = Replay(
-            [value if isinstance(value, Node) else value.nan_to_num(1.0, math.inf, -math.inf) for value in values]
-        )
+        values = [value if isinstance(value, Node) else value.nan_to_num(1.0, math.inf, -math.inf) for value in values]
+        self.replay = Replay(values)
         term, family = draft.term, draft.family
         lead = 1 + len(term.scope) + len(term.shape)
         shape = broadcast_shape(*(table.shape[1:lead] for table in self._tables(_initial(program)).values()))
@@ -56,27 +58,61 @@ class Arguments:
         if family.has_floor and term.columns is not None:
             sample, weights, items = sample_of(term, term.columns, shape, draft.plate, draft.row_weights)
             spread, floor = spread_and_floor(sample, weights, bool(draft.matrix))
-            self.cells.floor = floor.clamp(max=1e-6 * spread).view(*items, -1)
+            self.cells.floor = floor.clamp(max=1e-6 * spread).view(*items, -1) * floor_factor(term)
         scale = list(draft.slots.values())[-1].value
         self.can_collapse = not family.has_floor or (
             isinstance(scale, Node) and not scale.inputs.isdisjoint(program.free)
         )
 
     def _tables(self, params: Params) -> dict[str, Tensor]:
-        term, tables = self.draft.term, {}
         values = self.program.over_states(self.draft.site, self.replay, params)
-        for (name, slot), value in zip(self.draft.slots.items(), values, strict=True):
-            table = maps.forward(
-                slot.chain, padded(value.double(), 1 + len(term.scope), len(term.shape), slot.event_shape)
-            )
-            tables[name] = MATRICES[slot.matrix][0](table) if slot.matrix else table
-        return tables
+        return {
+            name: self._table(slot, value) for (name, slot), value in zip(self.draft.slots.items(), values, strict=True)
+        }
+
+    def _table(self, slot: Slot, value: Tensor) -> Tensor:
+        term = self.draft.term
+        table = maps.forward(slot.chain, padded(value.double(), 1 + len(term.scope), len(term.shape), slot.event_shape))
+        return MATRICES[slot.matrix][0](table) if slot.matrix else table
 
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]:
         tables = self._tables(params)
         form = self.draft.family.form(tables)
         sharpness = self.draft.family.sharpness(tables, form, self.cells.floor) if self.can_collapse else None
         return {self.cells: form}, _largest(sharpness)
+
+
+class Slopes(Arguments):
+    """The same for a site with Gaussian latents. T(x) is those latents, and then its value."""
+
+    def __init__(self, program: Program, draft: Draft) -> None:
+        assert isinstance(draft.term, Affine)
+        (slopes,), lead = draft.term.slopes, (1,) * (draft.term.slopes[0].dim() - 2)
+        unit = torch.eye(slopes.shape[-1], dtype=torch.float64).expand(*lead, -1, -1)
+        draft.term.covariates, draft.term.slopes = torch.zeros_like(unit[..., 0]), (unit, slopes)
+        self._location, self._scale = (Replay([slot.value]) for slot in draft.slots.values())
+        super().__init__(program, draft)
+        if self.cells.size * self.cells.width**2 > MOST_ENTRIES:
+            raise IntractableError(
+                f"site {draft.site.name!r} depends on {slopes.shape[-1]} Gaussian values at each of {self.cells.size} "
+                'entries, which is too many. Put the latent in a plate and index it by a column, or use inference="vae".'
+            )
+
+    def _tables(self, params: Params) -> dict[str, Tensor]:
+        (_, loc), (name, slot) = self.draft.slots.items()
+        both = on_basis(self.draft, self.program, self._location, loc.event_shape, params)
+        (scale,) = self.program.over_states(self.draft.site, self._scale, params)
+        offset = both[..., 0] if loc.event_shape else both[..., 0, 0]
+        return {"loc": offset, name: self._table(slot, scale), "slopes": both[..., 1:]}
+
+    def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]:
+        tables = self._tables(params)
+        form = self.draft.family.form(tables)
+        assert isinstance(form, Quadratic)
+        sharpness = self.draft.family.sharpness(tables, form, self.cells.floor) if self.can_collapse else None
+        slopes = -form.root @ tables["slopes"]
+        root = torch.cat([slopes, form.root.expand(*slopes.shape[:-1], -1)], -1)
+        return {self.cells: form._replace(root=root)}, _largest(sharpness)
 
 
 def _density_term(site: Site, scope: tuple[Site, ...], shape: tuple[int, ...]) -> Term:

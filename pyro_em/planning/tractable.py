@@ -4,8 +4,9 @@ import math
 
 from ..errors import DataError, IntractableError
 from ..posteriors.schedule import require_room
-from ..program import MOST_STATES, Node, Program, Role, Site, ancestors, operations
+from ..program import MOST_STATES, Node, Program, Role, Site, Unit, ancestors, operations
 from ..program.hidden import hides_chain
+from ..program.sites import JOINT_NORMALS
 from ..program.statements import peel
 from ..program.validation import first_row
 
@@ -36,16 +37,9 @@ def require_fittable(program: Program) -> None:
             )
 
 
-def require_tractable(program: Program) -> None:
-    """Raise `IntractableError`, naming the site and the way out, unless every latent can be summed out."""
+def require_listable(program: Program) -> None:
+    """Raise `IntractableError`, naming the site and the way out, if a discrete latent has too many states."""
     for site in program.sites:
-        if site.role is Role.INTEGRATED:
-            reason = program.reasons.get(site.name, "varies by row")
-            raise IntractableError(
-                f"site {site.name!r} is a continuous latent that {reason}, so it "
-                'must be integrated out, and exact EM cannot do that. Use inference="vae"; or, if it is a parameter '
-                f'with a prior, pass roles={{"{site.name}": "mode"}}.'
-            )
         if site.role is Role.SUMMED and site.num_states > MOST_STATES:
             count = (
                 "no finite list of" if math.isinf(site.num_states) else f"{float(min(site.num_states, 10**300)):.3g}"
@@ -59,34 +53,55 @@ def require_tractable(program: Program) -> None:
             f"the model applies `{program.tape.random}` on the way to site {program.sites[-1].name!r}, so its "
             'likelihood is random. Put the module in `.eval()` mode, or use inference="vae".'
         )
-    for site in program.sites:
-        _require_nested(program, site)
-        require_whole_values(program, site)
 
 
-def _require_nested(program: Program, site: Site) -> None:
-    scope = program.scope(site)
-    for latent in scope:
-        if site.role is Role.MODE or not set(latent.plates) <= set(site.plates):
-            raise IntractableError(
-                f"site {site.name!r} depends on the latent {latent.name!r} from outside that latent's plates, so the "
-                "latent cannot be summed out row by row. Reshape the data to one row for each latent, with NaN for "
-                'gaps, or use inference="vae".'
-            )
-    if len(scope) > 1:
+def require_tractable(program: Program) -> None:
+    """Raise unless each site depends only on the latents of its own row."""
+    for site in program.priors:
+        _require_nested(program, Unit((), None), site)
+    for unit in program.units:
+        for site in unit.sites:
+            if not unit.timeline:
+                _require_nested(program, unit, site)
+            if not isinstance(site.distribution, JOINT_NORMALS):
+                require_whole_values(program, site)
+
+
+def all_nested(program: Program, unit: Unit) -> bool:
+    """Whether each entry of each site has one place in each of its latents."""
+    return bool(unit.timeline) or not any(_outside(program, unit, site) for site in unit.sites)
+
+
+def _outside(program: Program, unit: Unit, site: Site) -> list[Site]:
+    return [
+        latent
+        for latent in (*program.scope(site), *program.integrals(site))
+        if site.role is Role.MODE or not (latent.whole or unit.row_of or set(latent.plates) <= set(site.plates))
+        if latent.role is Role.SUMMED or (site, latent) not in unit.picks
+    ]
+
+
+def _require_nested(program: Program, unit: Unit, site: Site) -> None:
+    for latent in _outside(program, unit, site):
+        raise IntractableError(
+            f"site {site.name!r} depends on the latent {latent.name!r} from outside that latent's plates, and not by "
+            "one column of groups alone, so the latent cannot be summed out row by row. Crossed effects are solved "
+            'only if all are Gaussian and linear. Use inference="vae".'
+        )
+    if len(scope := program.scope(site)) > 1:
         require_room(scope, math.prod(latent.num_states for latent in scope) * math.prod(site.shape))
 
 
 def require_whole_values(program: Program, site: Site) -> None:
     """Raise if a row lacks only some coordinates of a vector distribution."""
     event_dim = len(site.distribution.event_shape)
-    if hides_chain(site):
+    if hides_chain(site) and hasattr(site.distribution, "observation_dist"):
         event_dim = len(peel(site.distribution.observation_dist, None, 0)[0].event_shape)
     if site.present is None or not event_dim:
         return
     entries = site.present.flatten(-event_dim)
     partial = entries.any(-1) & ~entries.all(-1)
-    partial = partial.any(-1) if hides_chain(site) else partial
+    partial = partial.any(-1) if event_dim < len(site.distribution.event_shape) else partial
     if partial.any():
         partial = partial if site.mask is None else partial & site.mask
         if partial.any():

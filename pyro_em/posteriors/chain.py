@@ -16,7 +16,8 @@ from .features import Items
 from .fused import Fused, fits_kernel
 from .paths import Paths
 from .schedule import require_room
-from .states import States, Timed
+from .slots import Slots, Timed
+from .states import States
 from .terms import KERNEL_SECONDS, Factor, Forms, Sums, Term
 
 
@@ -65,31 +66,22 @@ class _Placed:
         return found.expand(*found.shape[: found.dim() - len(self.others)], *self.others).movedim(self.front, self.own)
 
 
-class Chain:
-    """Each term goes to the kernel, to offsets on the rows, or into the matrices of the moves.
-
-    A slot is a step of the timeline at a place in its plates. `ends` counts the steps of each series, in the order
-    (series of the timeline, place), up to its last observation: later ones would only slow EM down.
-    """
+class Chain(Slots):
+    """Each term goes to the kernel, to offsets on the rows, or into the matrices of the moves."""
 
     description = "the fused forward-backward kernel"
 
     def __init__(
         self, timeline: Timeline, timed: Sequence[Timed], plate: Plate | None, weights: Tensor | None, ends: Tensor
     ) -> None:
-        self.timeline, self.timed, self.plate, self.ends = timeline, timed, plate, ends
-        self.terms: Sequence[Term] = [each.term for each in timed]
+        super().__init__(timeline, timed, plate, ends)
         self.states = states = States(timeline, timed)
         self.pieces = pieces = Pieces(ends.numpy())
-        self.row_of = self._row_of_series()
         by_series = None if weights is None else weights[self.row_of].numpy()
         by_row = None if by_series is None else torch.from_numpy(pieces.packed(by_series.repeat(pieces.lengths)))
         self.total_weight = float(pieces.edges[-1] if by_series is None else by_series @ pieces.lengths)
 
-        lines, width = states.outer * states.inner, timeline.width
-        origins = (timeline.firsts[:, None] * width + torch.arange(width)).flatten().numpy()
-        self.slots = np.repeat(origins - pieces.edges[:-1] * width, pieces.lengths)
-        self.slots += np.arange(0, len(self.slots) * width, width)
+        lines = states.outer * states.inner
         self._row_slots = pieces.packed(self.slots, self.slots[0])
 
         items, moving, self.offsets = {}, [], []
@@ -100,7 +92,7 @@ class Chain:
                 items[each.term] = self._items(each)
             elif (frequent and math.prod(_extent(each)) > 1) or not states.local.isdisjoint(each.term.scope):
                 everywhere = len(each.steps) == timeline.steps and math.prod(_extent(each)) == 1
-                columns = self._columns(each, _extent(each), self._row_slots[: 1 if everywhere else None])
+                columns = self.columns(each, _extent(each), self._row_slots[: 1 if everywhere else None])
                 self.offsets.append(_Placed(each, states.index(each.term.scope, states.now, lines), columns))
             else:
                 moving.append(each)
@@ -113,29 +105,9 @@ class Chain:
         self.base_total = float(self.series_base @ self.lanes.weights)
         del self._row_slots
 
-    def _row_of_series(self) -> Tensor:
-        timeline, rows = self.timeline, 1 if self.plate is None else self.plate.size
-        place = torch.arange(rows).view([-1 if plate == self.plate else 1 for plate in timeline.plates] or [1])
-        place = place.expand(timeline.sizes or 1).flatten()
-        return (torch.arange(len(timeline.lengths))[:, None] * rows + place).flatten()
-
-    def _columns(self, timed: Timed, extent: Sequence[int], slots: np.ndarray) -> Tensor:
-        """For each slot, its entry among a term's flattened `extent`; one past the end where the term is absent."""
-        timeline, places = self.timeline, math.prod(extent[1:])
-        if tuple(extent) == (timeline.steps, *timeline.sizes):
-            return torch.from_numpy(slots)
-        by_step = np.full(timeline.steps, extent[0] * places)
-        by_step[timed.steps.numpy()] = np.arange(extent[0]) * places
-        steps = slots if timeline.width == 1 else slots // timeline.width
-        columns = by_step[steps]
-        if places > 1:
-            by_place = np.broadcast_to(np.arange(places).reshape(extent[1:]), timeline.sizes).ravel()
-            columns = np.minimum(columns + by_place[slots % timeline.width], extent[0] * places)
-        return torch.from_numpy(columns)
-
     def _items(self, timed: Timed) -> Items:
         term, extent = timed.term, [timed.term.shape[axis] for axis in timed.axes]
-        columns, count = self._columns(timed, extent, self._row_slots), math.prod(extent)
+        columns, count = self.columns(timed, extent, self._row_slots), math.prod(extent)
         present = None if len(timed.steps) == self.timeline.steps else columns < count
         columns = columns if present is None else columns * present
 
@@ -166,7 +138,7 @@ class Chain:
             extent = _extent(each)
             if len(each.steps) < self.timeline.steps or math.prod(extent) > 1:
                 kinds *= math.prod(extent) + 1
-                kinds += self._columns(each, extent, self.slots).numpy()
+                kinds += self.columns(each, extent, self.slots).numpy()
                 kinds, count = _renumbered(kinds, count * (math.prod(extent) + 1))
         kinds, count = _renumbered(kinds, count)
         require_room([variable.site for variable in self.timeline.variables], count * states.outer**2)
@@ -176,7 +148,7 @@ class Chain:
             _Placed(
                 each,
                 states.index(each.term.scope, states.moving, states.outer**2),
-                self._columns(each, _extent(each), self.slots[examples]),
+                self.columns(each, _extent(each), self.slots[examples]),
             )
             for each in moving
         ]
@@ -226,17 +198,12 @@ class Chain:
         parts = self.fused.statistics(done, lambda: self.run(arguments, "shares").shares)
         for each in fitted:
             parts.append(
-                each.term.statistics(each.weights(done.shares if len(each.columns) > 1 else done.sums[..., :1]))
+                each.term.statistics(each.weights(done.shares if len(each.columns) > 1 else done.sums[..., :1]), forms)
             )
         moves = done.moves.reshape(*done.moves.shape[:2], -1).swapaxes(1, 2)
-        parts += [each.term.statistics(each.weights(moves)) for each in self.moves]
+        parts += [each.term.statistics(each.weights(moves), forms) for each in self.moves]
         rounding = self.total_weight * (self.fused.lost_digits + 4) + abs(self.base_total)
         return Sums(torch.from_numpy(done.log_likelihood + self.base_total), parts, 4e-16 * rounding)
-
-    def by_row(self, values: np.ndarray) -> Tensor:
-        """Add up the last dimension from series to rows."""
-        found = torch.from_numpy(values)
-        return found.new_zeros(*found.shape[:-1], int(self.row_of[-1]) + 1).index_add_(-1, self.row_of, found)
 
     def pointwise(self, forms: Forms) -> Tensor:
         return with_infinity(self.by_row(self.run(self.arguments(forms)).pointwise + self.series_base))
@@ -249,7 +216,7 @@ class Chain:
     @cached_property
     def whole(self) -> "Chain":
         """The chain with every step, observed or not."""
-        ends = torch.tensor(self.timeline.lengths).repeat_interleave(self.timeline.width)
+        ends = self.all_ends
         plain = torch.equal(ends, self.ends) and not len(self.fused.design.weights)
         return self if plain else Chain(self.timeline, self.timed, self.plate, None, ends)
 

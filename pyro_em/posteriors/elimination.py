@@ -124,16 +124,20 @@ class Elimination:
         factors = [*self.factors(forms), *extra]
         sweep = sweep_over(factors, self.latents, self.plate) if extra else Sweep(self.schedule, factors)
         found, _ = sweep.backward(self.weights)
-        parts = [term.statistics(weight) for term, weight in zip(self.terms, found, strict=False) if term.cells]
+        parts = [term.statistics(weight, forms) for term, weight in zip(self.terms, found, strict=False) if term.cells]
         pointwise = sweep.pointwise
         return Sums(with_infinity(pointwise.sum(1) if self.weights is None else pointwise @ self.weights), parts)
 
 
 def sweep_over(
-    factors: Sequence[Factor], latents: Sequence[Site], plate: Plate | None, maximise: bool = False
+    factors: Sequence[Factor],
+    latents: Sequence[Site],
+    plate: Plate | None,
+    maximise: bool = False,
+    in_order: bool = False,
 ) -> Sweep:
     """Schedule some factors, and pass over them."""
-    return Sweep(Schedule([Layout(*factor[:2]) for factor in factors], latents, plate), factors, maximise)
+    return Sweep(Schedule([Layout(*factor[:2]) for factor in factors], latents, plate, in_order), factors, maximise)
 
 
 class Tables:
@@ -174,8 +178,13 @@ class Tables:
     def certainty(self) -> Tensor:
         return (self._sweep(maximise=True).pointwise - self._sweep().pointwise)[0]
 
-    def draw(self, count: int) -> dict[str, Tensor]:
+    def drawn(self, count: int) -> dict[Site, Tensor]:
+        """Joint draws of the states."""
+
         def choose(latent: Site, logits: Tensor) -> Tensor:
             return sample_states(logits.expand(count, *logits.shape[-1 - len(latent.plates) :]))
 
-        return values_of(self.walk(choose))
+        return self.walk(choose)
+
+    def draw(self, count: int) -> dict[str, Tensor]:
+        return values_of(self.drawn(count))

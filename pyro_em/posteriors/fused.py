@@ -15,7 +15,7 @@ from .terms import Cells, Forms, Part, Term
 def fits_kernel(term: Term, axes: Sequence[int]) -> bool:
     """Whether the term's cells are the same along these axes, and its data and mask the same in every state."""
     data, scope = term.columns if term.codes is None else term.codes, len(term.scope)
-    if term.cells is None or data is None:
+    if term.cells is None or data is None or type(term) is not Term:
         return False
     cells = term.cells.shape if term.cell is None else term.cell.shape
     if any(cells[scope + axis] > 1 or data.shape[scope + axis] != term.shape[axis] for axis in axes):

@@ -10,7 +10,8 @@ from torch.distributions import constraints
 
 from ..program import Plate, Site
 
-Chooser = Callable[[Site, Tensor], Tensor]  # from log-weights (..., *plates, states) to states (..., *plates)
+# From log-weights (..., *plates, states) to states (..., *plates); for a continuous latent, from a distribution to a value.
+Chooser = Callable[[Site, Any], Tensor]
 
 
 def sample_states(logits: Tensor, generator: torch.Generator | None = None) -> Tensor:

@@ -32,13 +32,6 @@ class Paths:
     def _summed(self) -> tuple[Trellis, np.ndarray]:
         return self._trellis()
 
-    def _by_slot(self, values: np.ndarray) -> Tensor:
-        """From (steps, ...) to (steps of the timeline, *plates, ...)."""
-        if self.timeline.width > 1:
-            values, steps = np.empty_like(values), values
-            values[self.chain.slots] = steps
-        return torch.from_numpy(values).reshape(self.timeline.steps, *self.timeline.sizes, *values.shape[1:])
-
     def _digits(self, variable: Variable) -> Tensor:
         return self.states.now[variable.lags[0]]
 
@@ -50,7 +43,9 @@ class Paths:
         return {variable: (shares @ choice).log_() for variable, choice in choices.items()}
 
     def _smoothed(self) -> dict[Variable, Tensor]:
-        return self._logs(self._by_slot(self.chain.run(self.arguments, "shares").shares[0].T[self.chain.pieces.place]))
+        return self._logs(
+            self.chain.by_slot(self.chain.run(self.arguments, "shares").shares[0].T[self.chain.pieces.place])
+        )
 
     @staticmethod
     def _distributions(logs: dict[Variable, Tensor]) -> dict[str, Any]:
@@ -69,13 +64,13 @@ class Paths:
         return (split + (trellis.forward[0] - trellis.scores)[..., None]).reshape(len(split), -1)
 
     def filtered(self) -> dict[str, Any]:
-        return self._distributions(self._logs(self._by_slot(self._filtered()).exp_()))
+        return self._distributions(self._logs(self.chain.by_slot(self._filtered()).exp_()))
 
     def one_step_ahead(self) -> Tensor:
         """log p(a step's observations | the earlier ones), of shape (starts, steps, *plates)."""
         base = self.chain.base[self.chain.pieces.place] if len(self.chain.base) > 1 else 0
         starts = range(len(self.arguments[0]))
-        return with_infinity(torch.stack([self._by_slot(self._trellis(at)[0].forward[1] + base) for at in starts]))
+        return with_infinity(torch.stack([self.chain.by_slot(self._trellis(at)[0].forward[1] + base) for at in starts]))
 
     def _chosen(self, joint: Tensor) -> dict[Site, Tensor]:
         """From joint states (..., steps, *plates) to the state of each of the model's latents."""
@@ -90,7 +85,7 @@ class Paths:
         path = trellis.best()[0]
         if self.states.inner > 1:
             path = path * self.states.inner + split[np.arange(len(path)), path].argmax(1)
-        return values_of(self._chosen(self._by_slot(path)))
+        return values_of(self._chosen(self.chain.by_slot(path)))
 
     def certainty(self) -> Tensor:
         best = self._trellis(maximise=True)[0].best()[1]
@@ -106,7 +101,7 @@ class Paths:
                 paths * inner + sample_states(torch.from_numpy(split[np.arange(len(split))[:, None], paths])).numpy()
             )
             paths[trellis.edges[1:] - 1] = ends
-        return self._by_slot(paths).movedim(-1, 0)
+        return self.chain.by_slot(paths).movedim(-1, 0)
 
     def _last(self) -> Tensor:
         trellis, split = self._summed
@@ -141,7 +136,11 @@ class Paths:
             return self._chosen(joint.reshape((*lead, *joint.shape[1:]))) | chosen
 
         trellis, split = self._summed
-        scores, kinds, logs = self._by_slot(split), self._by_slot(trellis.kinds), torch.from_numpy(trellis.logs)
+        scores, kinds, logs = (
+            self.chain.by_slot(split),
+            self.chain.by_slot(trellis.kinds),
+            torch.from_numpy(trellis.logs),
+        )
         for first, length in zip(timeline.firsts.tolist(), timeline.lengths, strict=True):
             futures = [message := torch.zeros_like(scores[first, ..., 0])]
             for step in range(first + length - 1, first, -1):

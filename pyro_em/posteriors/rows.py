@@ -131,7 +131,9 @@ class Rows:
         for term, factor in zip(self.side, factors, strict=False):
             if term.cells is not None:
                 parts.append(
-                    term.statistics(self._weights(term, done.shares if factor.shape[-1] > 1 else done.sums[..., :1]))
+                    term.statistics(
+                        self._weights(term, done.shares if factor.shape[-1] > 1 else done.sums[..., :1]), forms
+                    )
                 )
         rounding = self.total_weight * self.fused.lost_digits + abs(self.base_total)
         return Sums(torch.from_numpy(done.log_likelihood + self.base_total), parts, 4e-16 * rounding)

@@ -34,7 +34,10 @@ class Step(NamedTuple):
 class Schedule:
     """Steps that reduce factors to the row plate alone, or to a number. The last step's result is that total."""
 
-    def __init__(self, factors: Sequence[Layout], latents: Sequence[Site], row_plate: Plate | None) -> None:
+    def __init__(
+        self, factors: Sequence[Layout], latents: Sequence[Site], row_plate: Plate | None, in_order: bool = False
+    ) -> None:
+        self.in_order = in_order  # sum out the last latent first, so that each is conditioned on earlier ones alone
         self.layouts = list(factors)
         self.steps: list[Step] = []
         self._order = {latent: position for position, latent in enumerate(latents)}
@@ -87,7 +90,8 @@ class Schedule:
             return {other for index in users[latent] for other in self.layouts[index].scope}
 
         def entry(latent: Site) -> tuple[float, int, Site]:
-            return math.prod(other.num_states for other in neighbours(latent)), -self._order[latent], latent
+            cost = 0 if self.in_order else math.prod(other.num_states for other in neighbours(latent))
+            return cost, -self._order[latent], latent
 
         queue = sorted(map(entry, users))
         while queue:

@@ -2,26 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import IntractableError
 from ..families.forms import IMPOSSIBLE
-from ..program import Role, Site, Timeline
+from ..program import Site, Timeline
+from .slots import Timed
 from .terms import Term
 
 MOST_JOINT_STATES = 1024  # of several latents or lags, crossed
-
-
-class Timed(NamedTuple):
-    """A term of a chain."""
-
-    term: Term
-    steps: Tensor
-    axes: tuple[int, ...]  # of time and of the timeline's plates, in the term's shape
-    is_prior: bool  # of a latent, so that it sums to 1
 
 
 class States:
@@ -71,13 +62,10 @@ class States:
                 yield self._rule((lag,), firsts, other)
             if variable.carried:
                 yield self._rule(tuple(variable.lags), later.nonzero()[:, 0], ~torch.eye(size, dtype=torch.bool))
-            elif not variable.starts_early and len(variable.members) < timeline.steps:
-                absent = torch.ones(timeline.steps, dtype=torch.bool)
-                absent[[step for _, step in variable.members]] = False
+            elif (absent := variable.absent()) is not None:
                 yield self._rule((variable.lags[0],), absent.nonzero()[:, 0], other)
 
     def _rule(self, scope: tuple[Site, ...], steps: Tensor, wrong: Tensor) -> Timed:
-        assert all(site.role is Role.SUMMED for site in scope)
         plates, shape = self.timeline.variables[0].site.plates, (len(steps), *self.timeline.sizes)
         axes = tuple(range(len(shape)))
         base = (wrong.double() * IMPOSSIBLE).view(*wrong.shape, *[1] * len(shape))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -102,6 +102,7 @@ class Term:
     codes: Tensor | None = None  # in place of columns, if T(x) is one-hot
     weight: Tensor | None = None  # mask and scale
     base: Tensor | None = None  # free of parameters, and weighted already
+    integrals: tuple[Site, ...] = ()  # the Gaussian latents that it depends on; see `Affine`
 
     @cached_property
     def places(self) -> Tensor:
@@ -144,47 +145,62 @@ class Term:
             sizes[axis] = self.shape[axis]
         return entries.expand(sizes).sum(self._summed)
 
-    def factor(self, forms: Forms) -> Factor:
-        """The term's log-density at these forms."""
+    def entries(self, forms: Forms) -> Tensor:
+        """The log-density of each entry at these forms."""
         if self.cells is None:
             assert self.base is not None
-            return Factor(self.scope, self.plates, self.over_plates(self.base[None]))
+            return self.base[None]
         form = forms[self.cells]
         if self.codes is not None:
             assert isinstance(form, Linear)
-            entries = form.natural.flatten(1)[:, self._coded_places]
-        else:
-            assert self.columns is not None
-            entries = (form if self.cell is None else form.take(self.cells.shape, self.cell)).log_density(self.columns)
-        if self.weight is not None:
-            entries = torch.where(self.weight == 0, 0, entries * self.weight)
-        return Factor(self.scope, self.plates, self.over_plates(entries if self.base is None else entries + self.base))
+            return self.weighted(form.natural.flatten(1)[:, self._coded_places])
+        assert self.columns is not None
+        return self.weighted(
+            (form if self.cell is None else form.take(self.cells.shape, self.cell)).log_density(self.columns)
+        )
 
-    def given(self, states: Sequence[Tensor], shape: Sequence[int]) -> "Term":
-        """The first entries, up to `shape`, with the latents in states that broadcast to it."""
+    def weighted(self, entries: Tensor) -> Tensor:
+        """Log-densities with the mask, the scale and `base`."""
+        entries = entries if self.weight is None else torch.where(self.weight == 0, 0, entries * self.weight)
+        return entries if self.base is None else entries + self.base
 
-        def at(tensor: Any) -> Any:
-            if tensor is None:
-                return None
-            lead = tensor.shape[: len(states) + len(shape)]
-            index = [own * (size > 1) for own, size in zip(states, lead, strict=False)]
-            for axis, (size, most) in enumerate(zip(lead[len(states) :], shape, strict=True)):
-                index.append(torch.arange(min(size, most)).view(-1, *[1] * (len(shape) - axis - 1)))
-            return tensor[tuple(index)]
+    def factor(self, forms: Forms) -> Factor:
+        """Their sum at each place in the plates."""
+        return Factor(self.scope, self.plates, self.over_plates(self.entries(forms)))
 
+    def fields(self) -> dict[str, Any]:
+        """What a plain term like this one is made of."""
+        return {field.name: getattr(self, field.name) for field in fields(Term)}
+
+    def given(self, values: Mapping[Site, Tensor], shape: Sequence[int]) -> "Term":
+        """The first entries, up to `shape`, with the latents at values that broadcast to it."""
         parts = self.cells and self.places, self.columns, self.codes, self.weight, self.base
-        return Term(self.name, (), self.plates, tuple(shape), self.axes, self.cells, *map(at, parts))
+        picked = (self._at(part, values, shape) for part in parts)
+        return Term(self.name, (), self.plates, tuple(shape), self.axes, self.cells, *picked)
 
-    def statistics(self, weights: Tensor) -> Part:
+    def _at(self, tensor: Any, values: Mapping[Site, Tensor], shape: Sequence[int]) -> Any:
+        if tensor is None:
+            return None
+        lead = tensor.shape[: len(self.scope) + len(shape)]
+        index = [values[latent] * (size > 1) for latent, size in zip(self.scope, lead, strict=False)]
+        for axis, (size, most) in enumerate(zip(lead[len(self.scope) :], shape, strict=True)):
+            index.append(torch.arange(min(size, most)).view(-1, *[1] * (len(shape) - axis - 1)))
+        return tensor[tuple(index)]
+
+    def statistics(self, weights: Tensor, forms: Forms) -> Part:
         """Sum T(x) by cell. `weights` is the derivative of the log-likelihood by the factor, in any shape that has."""
-        cells = self.cells
-        assert cells is not None
         if self._summed:
             kept = iter(weights.shape[weights.dim() - len(self.axes) :])
             lead = weights.shape[: 1 + len(self.scope)]
             sizes = [next(kept) if axis in self.axes else 1 for axis in range(len(self.shape))]
             whole = [size if axis in self.axes else self.shape[axis] for axis, size in enumerate(sizes)]
             weights = weights.reshape(*lead, *sizes).expand(*lead, *whole)
+        return self.summed(weights, forms)
+
+    def summed(self, weights: Tensor, forms: Forms) -> Part:
+        """The same, from the derivative by `entries`."""
+        cells = self.cells
+        assert cells is not None
         if self.weight is not None:
             weights = weights * self.weight
         starts = len(weights)
@@ -196,11 +212,15 @@ class Term:
         assert self.columns is not None
         shape = cells.shape if self.cell is None else self.cell.shape
         weights = weights.expand(starts, *broadcast_shape(weights.shape[1:], shape))
-        found = (Moments if cells.quadratic else Totals).of(weights, self.columns, shape)
+        return self.part((Moments if cells.quadratic else Totals).of(weights, self.columns, shape))
+
+    def part(self, found: Statistics) -> Part:
+        """From statistics in the shape of `cell`."""
+        assert self.cells is not None
         if self.cell is None:
-            return Part(cells, None, found)
-        flat_parts = (part.reshape(starts, -1, *part.shape[1 + len(shape) :]) for part in found)
-        return Part(cells, self.cell.flatten(), type(found)(*flat_parts))
+            return Part(self.cells, None, found)
+        flat = (part.reshape(len(part), -1, *part.shape[1 + self.cell.dim() :]) for part in found)
+        return Part(self.cells, self.cell.flatten(), type(found)(*flat))
 
 
 def gather(parts: Sequence[Part]) -> dict[Cells, Statistics]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,13 +18,34 @@ from .tape import Tape
 from .timeline import Timeline
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unit:
     """Sites that are scored together: a row for each place in `plate`, or one row in all."""
 
     sites: tuple[Site, ...]
     plate: Plate | None
     timeline: Timeline | None = None  # if the sites are its strands; each of its series is then a row
+    picks: Mapping[tuple[Site, Site], Tensor] = field(default_factory=dict)  # (site, latent) to each entry's place
+    row_of: Mapping[Site, Tensor] = field(default_factory=dict)  # each entry's row, if the data is in long form
+
+    def spread(self, site: Site, values: Tensor | float) -> Tensor | float:
+        """A number for each row, in the site's dimensions."""
+        if not isinstance(values, Tensor):
+            return values
+        assert self.plate is not None
+        if self.row_of:
+            return values[self.row_of[site]]
+        return values.view([-1 if axis == site.axis(self.plate) else 1 for axis in range(len(site.shape))])
+
+    def by_row(self, site: Site, entries: Tensor) -> Tensor:
+        """The sum in each row of a number for each of the site's entries."""
+        entries = entries.expand(site.shape)
+        if self.row_of:
+            rows = self.row_of[site]
+            return entries.new_zeros(self.rows).index_add_(0, rows.flatten(), entries.sum_to_size(rows.shape).flatten())
+        if self.plate is None:
+            return entries.sum().expand(self.rows)
+        return entries.movedim(site.axis(self.plate), 0).reshape(self.plate.size, -1).sum(1)
 
     @property
     def rows(self) -> int:
@@ -46,6 +67,7 @@ class Program:
         self.reading = replace(reading, parameters=run.parameters, values={}, gappy=gappy)
         self.reasons: dict[str, str] = {}  # why each integrated site is not a parameter
         self._arguments: dict[Site, dict[str, Value]] = {}
+        self.scopes: dict[Site, tuple[Site, ...]] = {}  # where a plan needs more latents than the site does
         self._inputs: dict[Site, frozenset[str]] = {}
 
     def value(self, tensor: Any) -> Any:
@@ -68,21 +90,33 @@ class Program:
     def inputs(self, site: Site) -> frozenset[str]:
         """The parameters and latents that the site's log-density depends on, its own value among them."""
         if site not in self._inputs:
-            others = map(self.value, (site.value, site.mask, site.scale, site.component))
+            others = map(self.value, (site.value, site.mask, site.scale, site.component, *(site.grid or ())[:2]))
             self._inputs[site] = inputs_of(*self.arguments(site).values(), *others)
         return self._inputs[site]
 
     def scope(self, site: Site) -> tuple[Site, ...]:
         """The discrete latents that the site's log-density depends on, in the model's order."""
-        names = self.inputs(site) & self._order.keys()
-        return tuple(self.summed[position] for position in sorted(self._order[name] for name in names))
+        return self.scopes.get(site) or self._latents_of(site, Role.SUMMED)
+
+    def integrals(self, site: Site) -> tuple[Site, ...]:
+        """The continuous ones."""
+        return self._latents_of(site, Role.INTEGRATED)
+
+    def _latents_of(self, site: Site, role: Role) -> tuple[Site, ...]:
+        positions = sorted(self._order[name] for name in self.inputs(site) if name in self._order)
+        return tuple(self.latents[position] for position in positions if self.latents[position].role is role)
 
     def over_states(
-        self, site: Site, outputs: Sequence[Value] | Replay, params: Mapping[str, Tensor] | None = None
+        self,
+        site: Site,
+        outputs: Sequence[Value] | Replay,
+        params: Mapping[str, Tensor] | None = None,
+        basis: Mapping[str, Tensor] | None = None,
     ) -> list[Tensor]:
         """Values under each state of the site's scope, each of shape (starts, *states, *compact shape).
 
-        `params` has a leading dimension of starts, and defaults to the initial values.
+        `params` has a leading dimension of starts, and defaults to the initial values. `basis` lists values of
+        continuous latents, and adds a dimension after the states.
         """
         replay = outputs if isinstance(outputs, Replay) else Replay(outputs)
         if params is None:
@@ -90,10 +124,11 @@ class Program:
         listed = [latent for latent in self.scope(site) if latent.num_states <= MOST_STATES]
         held = {
             other.name: other.value[tuple(map(slice, self.value(other.value).shape))][None]
-            for other in (self.sites if self.has_integrals else ())
-            if other.name in replay.inputs - params.keys() and other not in listed
+            for other in (*self.scope(site), *self.integrals(site))
+            if other not in listed and other.name not in params and other.name not in (basis or ())
         }
-        return replay.over([{**held, **params}, *({latent.name: latent.spread(latent.states)} for latent in listed)])
+        states = [{latent.name: latent.spread(latent.states)} for latent in listed]
+        return replay.over([{**held, **params}, *states, *([] if basis is None else [basis])])
 
     def run(self, values: Mapping[str, Tensor], latents: Mapping[str, Tensor], call: Call | None = None) -> Run:
         """Run the model itself, unrecorded. Call `log_prob` on the sites under the run's `mode`."""
@@ -116,7 +151,7 @@ class Program:
 
     @cached_property
     def _order(self) -> dict[str, int]:
-        return {site.name: position for position, site in enumerate(self.summed)}
+        return {site.name: position for position, site in enumerate(self.latents)}
 
     @cached_property
     def has_integrals(self) -> bool:

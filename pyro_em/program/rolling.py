@@ -1,10 +1,11 @@
-"""A program with its chains rolled up."""
+"""A program as planning sees it: with its chains rolled up, and its groups as rows."""
 
 import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+from .groups import grouped
 from .hidden import hides_chain, roll_hidden
 from .loops import roll_loops
 from .program import Program, Unit
@@ -13,18 +14,19 @@ from .templates import Irregular
 
 
 def rolled(program: Program) -> Program:
-    """A view in which each chain is one unit with a `timeline`; the program itself if it has none."""
+    """A view in which each chain is one unit with a `timeline`, and long data has `picks`; or the program itself."""
     if program.tape.escaped:
         return program
     units: list[Unit] = []
     # Series that are written one after another share a timeline, and so a pass of the kernel.
     for _, group in itertools.groupby(program.units, key=_kind):
         units += _rolled_units(program, list(group))
+    units = [grouped(program, unit) for unit in units]
     timelines = [unit.timeline for unit in units if unit.timeline]
-    if not timelines:
+    if not timelines and not any(unit.picks for unit in units):
         return program
     view = copy.copy(program)
-    view.units, view.priors = units, program.priors
+    view.units, view.priors, view.scopes = units, program.priors, {}
     view.sites = [*program.priors, *(site for unit in units for site in unit.sites)]
     view.latents = [
         site for unit in units if not unit.timeline for site in unit.sites if site.role is not Role.OBSERVED

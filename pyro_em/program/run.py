@@ -15,10 +15,11 @@ from torch.distributions import constraints, transform_to
 from ..data import convert
 from ..errors import DataError
 from .casting import Casting, is_gap
+from .grids import dimensions, nodes, on_grid, regrouped
 from .schema import Columns
-from .scope import plates_indexed_by, unhandled, whole_statements
-from .sites import MOST_STATES, Parameter, Plate, Role, Site, support_of
-from .statements import append_dims, describe, peel
+from .scope import open_chains, plates_indexed_by, unhandled, whole_statements
+from .sites import MOST_STATES, OnGrid, Parameter, Plate, Role, Site, support_of
+from .statements import append_dims, describe, for_batch, peel
 from .tape import Tape
 from .values import some_value, typical_value
 
@@ -51,6 +52,8 @@ class Reading:
     labels: frozenset[str] = frozenset()  # partly observed discrete sites whose value the model goes on to use
     padded: frozenset[str] = frozenset()  # observed sites with values under their mask that cannot be scored
     schema: Mapping[str, Columns] = field(default_factory=dict)  # of the pandas arguments
+    grids: Mapping[str, int] = field(default_factory=dict)  # continuous latents to put on a grid, with its level
+    whole: frozenset[str] = frozenset()  # continuous latents whose places the model mixes, as `z.cumsum(0)` does
     gappy: frozenset[str] | None = None  # observed sites with NaN; None to look
 
 
@@ -81,6 +84,7 @@ class Run(Messenger):
                 pyro.validation_enabled(False),
                 plates_indexed_by(indices),
                 whole_statements(),
+                open_chains(),
                 self,
                 mode,
             ):
@@ -174,7 +178,25 @@ class Run(Messenger):
         msg["value"] = self._draw(site) if value is None else self._observe(site, msg["infer"].get("obs_mask"))
         msg["done"] = True
 
+    def _draw_on_grid(self, site: Site, level: int) -> Tensor:
+        """Make the site a choice among nodes, and give the model the chosen one's value."""
+        site.event_rank, site.plates = (own := regrouped(site)).event_rank, own.plates
+        (values, logits, volumes), noise = on_grid(site, level), nodes(level, dimensions(site))[0]
+        batch, event = len(site.shape) - site.event_rank, values.dim() - volumes.dim()
+        site.distribution = pyro.distributions.Categorical(logits=logits.movedim(0, -1))
+        site.shape, site.scale, site.mask = site.shape[:batch], for_batch(site.scale, site.event_rank), None
+        site.event_rank = 0
+        index = self._draw(site)
+        value, volume = (
+            table.movedim(0, batch).take_along_dim(append_dims(index, 1 + own), batch).squeeze(batch)
+            for table, own in ((values, event), (volumes, 0))
+        )
+        site.grid = OnGrid(value, volume, noise)
+        return value
+
     def _draw(self, site: Site) -> Tensor:
+        if site.name in self.reading.grids and not support_of(site.distribution).is_discrete:
+            return self._draw_on_grid(site, self.reading.grids[site.name])
         shape = site.shape + tuple(site.distribution.event_shape)
         support = support_of(site.distribution)
         site.role = Role.SUMMED if support.is_discrete else Role.INTEGRATED
@@ -190,7 +212,8 @@ class Run(Messenger):
             elif site.role is Role.SUMMED and site.num_states <= MOST_STATES:
                 site.value = self._input(site.name, site.spread(site.states[:1])[0], shape)
             else:
-                batch = len(site.shape) - site.event_rank
+                site.whole = site.name in self.reading.whole
+                batch = 0 if site.whole else len(site.shape) - site.event_rank
                 one = some_value(site.distribution, self.mode.dtype).expand(shape)[(slice(1),) * batch]
                 site.value = self._input(site.name, one.contiguous(), shape)
         return site.value

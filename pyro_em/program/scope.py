@@ -1,5 +1,6 @@
 """Borrow Pyro's and torch's global state for a while, and give it back."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -92,4 +93,23 @@ def whole_statements() -> Iterator[None]:
         return pyro.sample(name, fn, *args, obs=obs, infer={"obs_mask": obs_mask}, **kwargs)
 
     with _replaced(pyro.primitives, "_masked_observe", observe):
+        yield
+
+
+@contextmanager
+def open_chains() -> Iterator[None]:
+    """Let each `GaussianHMM` keep its five arguments, as `parts`."""
+    kind = pyro.distributions.GaussianHMM
+    make, expand = kind.__init__, kind.expand
+
+    def made(self: Any, *args: Any, **kwargs: Any) -> None:
+        make(self, *args, **kwargs)
+        self.parts = tuple(inspect.signature(make).bind(self, *args, **kwargs).arguments.values())[1:6]
+
+    def expanded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        new = expand(self, *args, **kwargs)
+        new.parts = getattr(self, "parts", None)
+        return new
+
+    with _replaced(kind, "__init__", made), _replaced(kind, "expand", expanded):
         yield

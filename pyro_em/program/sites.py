@@ -4,9 +4,10 @@ import copy
 import enum
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyro
 import pyro.distributions as dist
@@ -18,6 +19,7 @@ from torch.distributions import constraints, transform_to
 REACHES = 1.0, 1e-4, 1e-9  # for `Parameter.nudged`, to try in turn
 # Above this, the states of one site are not listed.
 MOST_STATES = 2**16
+JOINT_NORMALS = torch.distributions.MultivariateNormal, torch.distributions.LowRankMultivariateNormal
 _HOLDERS = torch.distributions.Distribution, torch.distributions.Transform, Gaussian, AffineNormal
 _LEAVES = {Tensor, torch.Size, bool, int}
 
@@ -76,6 +78,14 @@ class Parameter:
             leaf.copy_(free)
 
 
+class OnGrid(NamedTuple):
+    """A continuous latent at the node that its site has chosen."""
+
+    value: Tensor
+    volume: Tensor  # the logarithm of the volume that the node stands for
+    noise: Tensor  # at all the nodes
+
+
 @dataclass(eq=False)
 class Site:
     """One sample statement, with `to_event`, `mask` and `expand` peeled off its distribution.
@@ -97,6 +107,8 @@ class Site:
     label: Tensor | None = None  # the values of a partly known latent, where present
     component: Tensor | None = None  # the hidden class of an observed MixtureSameFamily
     component_rank: int = 0  # dimensions of `shape` to the right of that class
+    grid: OnGrid | None = None  # if it is a continuous latent under quadrature
+    whole: bool = False  # a continuous latent that was recorded with a value of its own at each place
     hidden: bool = False  # the class of a MixtureSameFamily: no statement of the model draws it
     split: bool = False  # written with `obs_mask`, so Pyro calls the latent part "<name>_unobserved"
     turn: int | None = None  # of the `pyro.markov` loop around it
@@ -125,9 +137,10 @@ class Site:
             if self.present is not None and type(self.distribution) is dist.DiscreteHMM:
                 return _without_gaps(self.distribution, self.present).log_prob(self.value)
             if self.component is None:
-                return self.distribution.log_prob(self.value)
-            padded = self.value.unsqueeze(-1 - self.component_rank - len(self.distribution.event_shape))
-            return self.pick(self.distribution.log_prob(padded), 0)
+                return _log_prob(self.distribution, self.value, self.present)
+            dim = -1 - self.component_rank - len(self.distribution.event_shape)
+            present = None if self.present is None else self.present.expand(self.value.shape).unsqueeze(dim)
+            return self.pick(_log_prob(self.distribution, self.value.unsqueeze(dim), present), 0)
 
     def weighted_log_prob(self) -> Tensor:
         """With missing entries, mask and scale applied. A summed latent's prior sums to 1, so it takes no mask."""
@@ -179,6 +192,22 @@ class Site:
             return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
 
 
+def _log_prob(distribution: Any, value: Tensor, present: Tensor | None) -> Tensor:
+    """The coordinates that a multivariate Normal lacks are integrated out."""
+    if present is None or not isinstance(distribution, JOINT_NORMALS):
+        return distribution.log_prob(value)
+    present = present.expand(*present.shape[:-1], value.shape[-1])
+    unit = torch.eye(value.shape[-1], dtype=distribution.loc.dtype)
+    tril = torch.linalg.cholesky(
+        torch.where(present[..., None] & present[..., None, :], distribution.covariance_matrix, unit)
+    )
+    residual = torch.where(present, value - distribution.loc, 0.0)[..., None]
+    distance = torch.linalg.solve_triangular(tril, residual, upper=False).square().sum((-2, -1))
+    return -0.5 * (distance + math.log(2 * math.pi) * present.sum(-1).to(distance.dtype)) - tril.diagonal(
+        0, -2, -1
+    ).log().sum(-1)
+
+
 def _without_gaps(hmm: Any, present: Tensor) -> Any:
     """A `DiscreteHMM` that scores only these entries."""
     hmm, emission, rank = copy.copy(hmm), hmm.observation_dist, 0
@@ -225,3 +254,16 @@ def holdings(item: Any, path: str = "") -> dict[str, Any]:
         own = f"{path}.{key}" if path else str(key)
         found |= {own: part} if type(part) in _LEAVES or parts_of(part) is None else holdings(part, own)
     return found
+
+
+def with_holdings(item: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
+    """A copy of a distribution, with each tensor that `holdings` lists replaced."""
+    parts = parts_of(item)
+    if parts is None or isinstance(item, torch.nn.Module):
+        return change(path, item) if isinstance(item, Tensor) else item
+    parts = {key: with_holdings(part, change, f"{path}.{key}" if path else str(key)) for key, part in parts.items()}
+    if isinstance(item, list | tuple):
+        return type(item)(parts.values())
+    result = copy.copy(item)
+    vars(result).update(parts)
+    return result

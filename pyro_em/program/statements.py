@@ -22,6 +22,11 @@ def append_dims(tensor: Any, count: int) -> Any:
     return tensor[(..., *[None] * count)] if count and isinstance(tensor, Tensor) else tensor
 
 
+def for_batch(tensor: Any, count: int) -> Any:
+    """The inverse of `append_dims`."""
+    return tensor[(..., *[0] * min(count, tensor.dim()))] if isinstance(tensor, Tensor) else tensor
+
+
 def peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
     """The distribution inside its wrappers, their masks joined, and the dimensions that `to_event` took."""
     if isinstance(mask, bool):

@@ -1,6 +1,5 @@
 """The structure of a site with its latents and constants taken out, and one site made of many that share it."""
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 from . import operations
 from .graph import Node, leaves, map_leaves
 from .program import Program
-from .sites import Plate, Site, holdings, parts_of
+from .sites import Plate, Site, holdings, with_holdings
 
 _MOST_NODES = 200  # behind one site; more means that its graph reaches back through the whole loop
 _PARTS = "value", "label", "present", "mask", "scale", "component"
@@ -204,16 +203,3 @@ def stacked_site(program: Program, templates: Sequence[Template], inputs: Sequen
         plates=(time, *site.plates),
         **parts,
     )
-
-
-def with_holdings(item: Any, change: Callable[[str, Tensor], Tensor], path: str = "") -> Any:
-    """A copy of a distribution, with each tensor that `holdings` lists replaced."""
-    parts = parts_of(item)
-    if parts is None or isinstance(item, torch.nn.Module):
-        return change(path, item) if isinstance(item, Tensor) else item
-    parts = {key: with_holdings(part, change, f"{path}.{key}" if path else str(key)) for key, part in parts.items()}
-    if isinstance(item, list | tuple):
-        return type(item)(parts.values())
-    result = copy.copy(item)
-    vars(result).update(parts)
-    return result

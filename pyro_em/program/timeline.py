@@ -24,6 +24,15 @@ class Variable:
     carried: bool = False  # drawn once for a series, and the same at all its steps
     starts_early: bool = False  # it has a value one step before the first, as in Pyro's HMMs
 
+    def absent(self) -> Tensor | None:
+        """Flags for the steps that lack this latent, as the first may; None if there are none."""
+        steps = self.site.plates[0].size
+        if self.carried or self.starts_early or len(self.members) == steps:
+            return None
+        return torch.ones(steps, dtype=torch.bool).index_fill_(
+            0, torch.tensor([step for _, step in self.members]), False
+        )
+
     def unrolled(self, tensor: Tensor, lead: int = 0) -> dict[Site, Tensor]:
         """From (*lead, steps, *plates, ...) to each member's own plates."""
         last, before = lead + len(self.site.plates) - 1, (slice(None),) * lead

@@ -61,7 +61,7 @@ def _has_bad_padding(program: Program, site: Site) -> bool:
     bad = value.isinf()
     bad = bad.flatten(-event_dim).any(-1) if event_dim else bad
     # Grey levels under a Bernoulli are the custom in VAEs, and their log-density is well defined.
-    lenient = inner is constraints.boolean and program.has_integrals
+    lenient = inner is constraints.boolean and (program.has_integrals or bool(program.reading.grids))
     bounds = [program.value(bound) for bound in vars(inner).values() if isinstance(bound, Tensor)]
     if not inputs_of(*bounds) and not (bounds and site.component is not None):  # else the support depends on the state
         bad = bad | ~(constraints.unit_interval if lenient else support).check(value.double())

@@ -42,7 +42,7 @@ class BorrowedLoss(Objective):
             leaf.grad = None
         with self._svi(batch, self.prior_weight) as svi:
             bound = -float(torch.as_tensor(svi.loss_and_grads(svi.model, svi.guide)).detach()) * self.inflation(batch)
-        log_prior = self._log_prior()
+        log_prior = self.prior_at()
         if log_prior.requires_grad:
             (-log_prior / self.inflation(batch)).backward()
         slopes = (torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in self.leaves)
@@ -50,9 +50,9 @@ class BorrowedLoss(Objective):
 
     def estimate(self, batch: Batch) -> float:
         with torch.no_grad(), self._svi(batch, None) as svi:
-            return -svi.evaluate_loss() * self.inflation(batch) + float(self._log_prior())
+            return -svi.evaluate_loss() * self.inflation(batch) + float(self.prior_at())
 
-    def _log_prior(self) -> Tensor:
+    def prior_at(self) -> Tensor:
         return self._priors({name: value[None] for name, value in self.weights.values().items()})[0]
 
     @contextmanager

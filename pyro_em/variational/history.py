@@ -45,7 +45,7 @@ class History:
         found = [math.nan] * len(self.lines)
         with isolated(0):
             try:
-                plan = make_plan(self.program, self.frequencies)
+                plan = make_plan(self.program, self.frequencies, grid=0)
             except IntractableError:
                 return found
             for line, params in self.marks.items():

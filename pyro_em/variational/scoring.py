@@ -69,7 +69,7 @@ class Scorer:
             if site.role in (Role.SUMMED, Role.INTEGRATED):
                 yield from self._latent(site, None if site.hidden else self.drawn.get(site.name))
             elif site.role is Role.MODE or self._unit(site) is None:
-                yield self._term("penalty", site, self._log_prior(site))
+                yield self._term("penalty", site, self.prior_at(site))
             else:
                 yield from self._observation(site)
         for name in self.drawn.keys() - {site.name for site in sites}:  # auxiliary sites, and a guide's factors
@@ -119,7 +119,7 @@ class Scorer:
 
     def _prior(self, site: Site) -> Tensor:
         if site.name in self.pair.spread and is_point_mass(self.drawn[site.name]):
-            return self._log_prior(site)
+            return self.prior_at(site)
         log_p = unclamped(site, site.log_prob()) if self.wanted is Wanted.SUPPORT else site.log_prob()
         if site.label is not None:
             log_p = torch.where(_agrees(site), log_p, -math.inf)
@@ -150,7 +150,7 @@ class Scorer:
         by_user = site.name in self.guided and not self.automatic and self.wanted is not Wanted.WEIGHTS
         return by_user or site.name not in self.listed
 
-    def _log_prior(self, site: Site) -> Tensor:
+    def prior_at(self, site: Site) -> Tensor:
         return log_prior_of(replace(site, role=Role.MODE) if site.name in self.pair.spread else site).expand(site.shape)
 
     def _weighted(self, log_prob: Tensor, site: Site, owner: Site, masked: bool = True) -> Tensor:

@@ -27,7 +27,7 @@ def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None
     from ..em import search
 
     try:
-        plan = make_plan(program, options.weights)
+        plan = make_plan(program, options.weights, grid=0)
     except IntractableError:
         return None
     outcome = search(plan, replace(options, max_steps=None, tol=1e-4 * program.rows**0.5, accelerate=True))

@@ -1,0 +1,131 @@
+"""Leaps on the marginal likelihood itself, where a continuous latent makes EM crawl.
+
+As a variance nears 0, the data tell less and less about it beside what the E-step assumed. EM then all but stops, both
+on its way to that boundary and on its way out of a start that was far too small.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import constraints
+
+from ..planning import Expectation, Packing, Plan
+from ..planning.gradient_steps import gradient_of, quasi_newton
+from ..program import inputs_of
+from ..program.sites import base_constraint
+
+_NUDGE, _STUCK = 0.1, 0.9  # of a logarithm; and how much of that an EM step leaves, if it is stuck
+_SHIFTS = -2.0, 1.0, 2.5, 5.0, 9.0, 14.0, 20.0
+_MOST_PROBED = 64
+_FURTHEST = 9.0  # that a logarithm falls in one leap
+
+
+class Direct:
+    """The objective around one θ, in the unconstrained coordinates of the parameters."""
+
+    def __init__(self, plan: Plan, theta: Tensor) -> None:
+        self.plan, self.packing = plan, Packing(plan.program.free)
+        self.free = self.packing.pack(plan.decode(theta[None]), 1)
+        program = plan.program
+        held = [value for site in program.sites for key, value in program.arguments(site).items() if "scale" in key]
+        spreads = inputs_of(*held)
+        flags, sizes = [], []
+        for (name, shape), part in zip(
+            self.packing.shapes.items(), self.free[0].split(self.packing.sizes), strict=True
+        ):
+            constraint = base_constraint(plan.program.free[name].constraint)
+            is_matrix = constraint.event_dim == 2 and len(shape) > 1
+            one_sided = hasattr(constraint, "lower_bound") and not hasattr(constraint, "upper_bound")
+            own = torch.eye(shape[-1], dtype=torch.bool) if is_matrix else torch.tensor(one_sided or name in spreads)
+            flags.append(own.expand(shape).flatten())
+            plain = part[~flags[-1]] if is_matrix or constraint is constraints.real else part[:0]
+            sizes.append(torch.where(flags[-1], 1.0, float(plain.norm()) / max(len(plain), 1) ** 0.5 or 1.0))
+        self.logarithmic, self.sizes = torch.cat(flags), torch.cat(sizes)
+
+    def _theta(self, free: Tensor) -> Tensor:
+        return self.plan.encode(self.packing.unpack(free))
+
+    def values(self, free: Tensor) -> tuple[Tensor, Expectation]:
+        """The objective, which is minus infinity below a floor; and the E-step."""
+        with torch.no_grad():
+            found = self.plan.expect(self._theta(free))
+        valid = found.objective.isfinite() & ~(found.sharpness > 1 + 1e-9).any(1)
+        return torch.where(valid, found.objective, -torch.inf), found
+
+    def gradient(self, free: Tensor, statistics: Any) -> Tensor:
+        """By Fisher's identity."""
+        with torch.enable_grad():
+            free = free.detach().requires_grad_()
+            return gradient_of(self.plan.expected(self.packing.unpack(free), statistics), free)
+
+    def stuck(self) -> Tensor:
+        """The logarithms that an EM step does not bring back when they are moved."""
+        if not self.logarithmic.any():
+            return torch.arange(0)
+        theta = self._theta(torch.cat([self.free, self.free + _NUDGE * self.logarithmic]))
+        after = self.plan.maximise(theta, self.plan.expect(theta).statistics, thorough=False)[0]
+        left = self.packing.pack(self.plan.decode(after), 2).diff(dim=0)[0] / _NUDGE
+        order = left.masked_fill(~self.logarithmic | ~(left > _STUCK), 0).sort(descending=True)
+        return order.indices[order.values > 0][:_MOST_PROBED]
+
+    def probed(self, places: Tensor) -> Tensor:
+        """What each of `_SHIFTS` gains at each of these places."""
+        moves = torch.eye(self.packing.size, dtype=torch.float64)[places, None] * torch.tensor(_SHIFTS)[:, None]
+        found = torch.stack([self.values(self.free + some)[0] for some in moves])
+        return found - self.values(self.free)[0]
+
+    def leap(self, tol: float, always: bool) -> Tensor | None:
+        """A θ that is higher by more than `tol`, or None. Unless `always`, one is sought only if a logarithm is stuck."""
+        places, start = self.stuck(), self.free
+        if not len(places) and not always:
+            return None
+        if len(places):
+            gains, best = self.probed(places).max(1)
+            shifts = torch.where(gains > tol / 10, torch.tensor(_SHIFTS)[best], 0)
+            choices = torch.stack([shifts, shifts * (gains == gains.max())])
+            choices = self.free + self.free.new_zeros(2, self.packing.size).index_copy(1, places, choices.double())
+            start = choices[self.values(choices)[0].argmax(), None]
+        step = quasi_newton(lambda step: _Marginal.apply(step, self, start), torch.zeros_like(start), 300, tol / 100)[0]
+        free = start + torch.where(self.logarithmic, step.clamp(min=-_FURTHEST), step) * self.sizes
+        return self._theta(free)[0] if self.values(free)[0] - self.values(self.free)[0] > tol else None
+
+    def at_boundary(self, tol: float) -> list[str]:
+        """Words for each parameter with a spread that could as well be 0."""
+        places = self.stuck()
+        flags = torch.zeros(self.packing.size, dtype=torch.bool)
+        if len(places):
+            flags[places] = self.probed(places)[:, :2].amax(1) > -tol
+        found = []
+        for (name, shape), own in zip(self.packing.shapes.items(), flags.split(self.packing.sizes), strict=True):
+            found += [f"{name}{index or ''}" for index in own.view(shape).nonzero().tolist()]
+        return found
+
+
+class _Marginal(torch.autograd.Function):
+    """The objective at `start` plus a step in units of `Direct.sizes`. Its second derivatives are differences."""
+
+    @staticmethod
+    def forward(context: Any, step: Tensor, direct: Direct, start: Tensor) -> Tensor:
+        context.save_for_backward(step)
+        value, found = direct.values(start + step * direct.sizes)
+        context.rest = direct, start, found.statistics
+        return value - found.rounding  # which grows as a variance vanishes, and must not pass for a gain
+
+    @staticmethod
+    def backward(context: Any, outer: Tensor) -> tuple:
+        return outer[:, None] * _Slope.apply(*context.saved_tensors, *context.rest), None, None
+
+
+class _Slope(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, step: Tensor, direct: Direct, start: Tensor, statistics: Any) -> Tensor:
+        context.rest = direct, start + step * direct.sizes
+        return direct.gradient(context.rest[1], statistics) * direct.sizes
+
+    @staticmethod
+    def backward(context: Any, direction: Tensor) -> tuple:
+        (direct, free), length = context.rest, 1e-5 / direction.abs().max().clamp(min=1e-300)
+        ends = free + torch.cat([direction, -direction]) * length * direct.sizes
+        slopes = direct.gradient(ends, direct.values(ends)[1].statistics) * direct.sizes
+        return -slopes.diff(dim=0) / (2 * length), None, None, None

@@ -1,0 +1,113 @@
+"""Quadrature: a continuous latent rewritten as a discrete one, whose states are the nodes of a grid.
+
+The nodes are evenly spaced values of standard normal noise, which the prior maps to the latent. For smooth densities
+the error of that rule falls exponentially with the spacing, and unlike Gauss's rule it can be made as fine as one likes.
+"""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+from torch import distributions as td
+
+from .sites import JOINT_NORMALS, Plate, Site, support_of, with_holdings
+
+MOST_DIMENSIONS = 3
+
+
+def regrouped(site: Site) -> Site:
+    """With the first dimension of `to_event` as a plate, if that must be one of groups."""
+    if site.plates or not site.event_rank or math.prod(site.shape) <= MOST_DIMENSIONS:
+        return site
+    return replace(site, event_rank=site.event_rank - 1, plates=(Plate(-1, site.shape[0]),))
+
+
+def dimensions(site: Site) -> int:
+    """Of the latent at one place in its plates."""
+    site = regrouped(site)
+    shape = (*site.shape[len(site.shape) - site.event_rank :], *site.distribution.event_shape)
+    return math.prod(td.biject_to(support_of(site.distribution)).inverse_shape(shape))
+
+
+def spacing_and_radius(level: int) -> tuple[float, float]:
+    """Each level is finer and wider than the last."""
+    return 0.9 * 0.7**level, 5.5 + 0.6 * level
+
+
+def count_nodes(level: int, size: int) -> float:
+    """About how many nodes there are."""
+    spacing, radius = spacing_and_radius(level)
+    return (2, math.pi, 4.2)[size - 1] * (radius / spacing) ** size
+
+
+@functools.lru_cache(maxsize=16)
+def nodes(level: int, size: int) -> tuple[Tensor, float]:
+    """The noise at each node, of shape (nodes, size), and the logarithm of the volume that one stands for."""
+    spacing, radius = spacing_and_radius(level)
+    with torch._C.DisableTorchFunction():
+        line = torch.arange(-int(radius / spacing), int(radius / spacing) + 1, dtype=torch.float64) * spacing
+        grid = torch.cartesian_prod(*[line] * size).view(-1, size)
+        return grid[grid.norm(dim=1) <= radius], size * math.log(spacing)
+
+
+def on_grid(site: Site, level: int) -> tuple[Tensor, Tensor, Tensor]:
+    """At each node, along a first dimension: the latent's value, its log-probability, and the log-volume of its cell.
+
+    The last two have the site's batch shape, or 1 where they do not vary.
+    """
+    rank = len(site.distribution.batch_shape)
+
+    def without_repeats(_: str, tensor: Tensor) -> Tensor:
+        return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:rank])]
+
+    prior, (noise, volume) = with_holdings(site.distribution, without_repeats), nodes(level, dimensions(site))
+    batch, own = (
+        len(site.shape) - site.event_rank,
+        (*site.shape[len(site.shape) - site.event_rank :], *prior.event_shape),
+    )
+    shape = td.biject_to(support_of(prior)).inverse_shape(own)
+    standard = (volume - 0.5 * (noise.square() + math.log(2 * math.pi)).sum(1)).view(-1, *[1] * batch)
+    value, stretch = _from_noise(prior, noise.view(-1, *[1] * batch, *shape))
+
+    def summed(entries: Tensor) -> Tensor:
+        entries = entries.expand(*entries.shape[: 1 + batch], *own[: site.event_rank])
+        return entries.flatten(1 + batch).sum(-1) if site.event_rank else entries
+
+    density = summed(prior.log_prob(value))
+    if stretch is None:
+        return value, standard, standard - density
+    cell = summed(stretch) + volume
+    return value, density + cell, cell
+
+
+def _tril(prior: Any) -> Tensor:
+    return prior._unbroadcasted_scale_tril if isinstance(prior, td.MultivariateNormal) else prior.scale_tril
+
+
+def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Values that cover the prior. Unless they then have its very distribution, also log |∂ value / ∂ noise|."""
+    if isinstance(prior, td.Normal):
+        return prior.loc + prior.scale * noise, None
+    if isinstance(prior, JOINT_NORMALS):
+        return prior.loc + (_tril(prior) * noise[..., None, :]).sum(-1), None
+    if isinstance(prior, td.TransformedDistribution) and isinstance(prior.base_dist, (td.Normal, *JOINT_NORMALS)):
+        return td.ComposeTransform(prior.transforms)(_from_noise(prior.base_dist, noise)[0]), None
+    # Any other prior may have heavy tails, so its nodes spread out quickly.
+    transform = td.biject_to(support_of(prior))
+    if isinstance(prior, td.StudentT | td.Cauchy | td.Laplace | dist.Logistic):
+        centre, width = prior.loc, prior.scale
+    elif isinstance(prior, td.HalfCauchy):
+        centre, width = prior.scale.log(), torch.ones_like(prior.scale)
+    else:
+        centre = transform.inv(prior.mean)
+        slope = transform.log_abs_det_jacobian(centre, prior.mean)
+        width = torch.ones_like(centre) if prior.event_shape else (prior.variance.sqrt() / slope.exp()).clamp(max=4)
+    bound = math.inf if transform == td.identity_transform else 30.0  # beyond it a value rounds onto the support's edge
+    free = centre + width * 1.5 * (noise / 1.5).sinh()
+    inside = free.clamp(-bound * 20, bound)
+    value, stretch = transform(inside), torch.where(free == inside, (width * (noise / 1.5).cosh()).log(), -1e30)
+    return value, (stretch.sum(-1) if prior.event_shape else stretch) + transform.log_abs_det_jacobian(inside, value)
