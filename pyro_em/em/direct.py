@@ -76,7 +76,7 @@ class Direct:
         return found - self.values(self.free)[0]
 
     def leap(self, tol: float, always: bool) -> Tensor | None:
-        """A θ that is higher by more than `tol`, or None. Unless `always`, one is sought only if a logarithm is stuck."""
+        """A θ that gains more than `tol`, or None. Unless `always`, one is sought only if a logarithm is stuck."""
         places, start = self.stuck(), self.free
         if not len(places) and not always:
             return None

@@ -35,7 +35,7 @@ def search(
     checkpoint: Checkpoint | None = None,
     start: Mapping[str, Tensor] | None = None,
 ) -> Outcome:
-    """Fit by EM from `start` or the model's own values and, unless `options.starts` is 1, from starts found in the data."""
+    """Fit by EM from `start` or the model's own values and, unless `options.starts` is 1, from the data's starts."""
     rule = Rule(
         DEFAULT_TOL if options.tol is None else options.tol,
         DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps,

@@ -186,7 +186,7 @@ class MultivariateNormal(_Gaussian):
 
 
 class MultipleRegression(MultivariateNormal):
-    """A MultivariateNormal whose location is `coef` · covariates, with `coef` flattened from (responses, covariates)."""
+    """A MultivariateNormal whose location is `coef` · covariates. `coef` is (responses, covariates), flattened."""
 
     types = ()
     domains: ClassVar[dict[str, Domain]] = {"coef": VECTOR, "tril": CHOLESKY}

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..families import MULTIPLE_REGRESSION, REGRESSION
 from ..posteriors import Term
-from ..posteriors.affine import Affine
 from ..posteriors.blocks import integral_of
 from ..program import Program, Replay, Role, Site, Unit, Value, broadcast_shape, inputs_of
 from .drafts import Draft, Slot, as_affine, padded, trace_entries
@@ -186,13 +185,10 @@ def _columns(values: Tensor, marked: Tensor, marks: Tensor, term: Term) -> list[
             for coordinate, choice in enumerate(torch.eye(numbers.shape[-1], dtype=torch.long)):
                 found.append(_Column(_compact(own * choice, own.dim() - 1), numbers[..., coordinate, None] * unit))
     longest = max(term.axes, key=term.shape.__getitem__, default=None)
-    by_row = longest is not None and any(column.ids.shape[lead + longest] > 1 for column in found)
+    if longest is None or not any(column.ids.shape[lead + longest] > 1 for column in found):
+        return found
     # Coefficients that are picked by row make a cell for each; a few are quicker as columns.
-    return (
-        None
-        if by_row and marks.numel() <= 64 and len(ids.unique()) > 2 and term.shape[longest] > marks.numel()
-        else found
-    )  # type: ignore[index]
+    return None if marks.numel() <= min(64, term.shape[longest] - 1) and len(ids.unique()) > 2 else found
 
 
 def _agreed(values: Tensor, matter: Tensor, dim: int) -> Tensor:

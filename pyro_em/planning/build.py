@@ -17,21 +17,21 @@ from ..posteriors.gathered import Gathered
 from ..posteriors.gaussian import Gaussian
 from ..program import Program, Role, Site, Unit, connected, inputs_of, rolled
 from .bilinear import as_bilinear, with_latents
-from .integrals import nonlinearity
 from .chains import chain_of
 from .check import disagreement
 from .closed import ClosedBlock, block_key, require_one_role
 from .drafts import Draft, draft_of, evidence, trace_entries
 from .entries import Pool, Unsuitable
+from .integrals import nonlinearity
 from .linear import as_regression
 from .numeric import NumericBlock
 from .plan import Part, Plan
 from .priors import Priors
+from .quadrature import MOST_ENTRIES, quadrature_plan
 from .rows import Rows, rows_of
 from .sources import Arguments, Density, Reruns, Slopes, Source
-from .widening import widened
-from .quadrature import MOST_ENTRIES, quadrature_plan
 from .tractable import all_nested, require_listable, require_tractable
+from .widening import widened
 
 MOST_MIXED = 512
 

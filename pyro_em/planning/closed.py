@@ -37,7 +37,13 @@ class ClosedBlock:
         first, cell = distinct(row_keys(torch.cat([part.reshape(len(part), -1) for part in listed.values()], 1)))
         self.cells = Cells((len(first),), drafts[0].width, self.family.quadratic)
         for draft, shape, own in zip(drafts, shapes, cell.split(list(map(math.prod, shapes))), strict=True):
-            draft.term.cells, draft.term.cell = self.cells, own.view(shape)
+            term, own = draft.term, own.view(shape)
+            if (
+                draft.row_place is not None
+                and shape[axis := len(term.scope) + term.shape.index(len(draft.row_place))] > 1
+            ):
+                own = own.index_select(axis, draft.row_place)
+            term.cells, term.cell = self.cells, own
         self.links = {
             name: Link(
                 self.family, name, drafts[0].matrix, part[first], [d.entries[name] for d in drafts], pool, priors

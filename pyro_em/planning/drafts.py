@@ -18,6 +18,7 @@ from ..program import Node, Plate, Program, Role, Site, Value, inputs_of
 from ..program.sites import JOINT_NORMALS
 from ..program.validation import first_row
 from .entries import Entries, Pool, Tracer, Unsuitable
+from .repeats import on_distinct_rows
 
 
 class Slot(NamedTuple):
@@ -39,6 +40,7 @@ class Draft:
     term: Term
     plate: Plate | None = None  # of the rows
     row_weights: Tensor | None = None
+    row_place: Tensor | None = None  # if `entries` has only the distinct rows: each row's place among them
     basis: dict[str, Tensor] = field(default_factory=dict)  # of its Gaussian latents; see `bilinear.basis_of`
     entries: dict[str, Entries] = field(default_factory=dict)  # of shape (*states, *shape, *event), where 1 broadcasts
 
@@ -173,12 +175,15 @@ def trace_entries(draft: Draft, pool: Pool) -> None:
     """Fill in `draft.entries`, or raise `Unsuitable`."""
     term = draft.term
     states = math.prod(latent.num_states for latent in term.scope)
-    if any(states * math.prod(slot.value.shape) > 2**25 for slot in draft.slots.values()):
+    rows, values = max(term.shape, default=1), [slot.value for slot in draft.slots.values()]
+    if not draft.family.has_floor and term.shape.count(rows) == 1 and (fewer := on_distinct_rows(values, rows)):
+        values, draft.row_place = fewer
+    if any(states * math.prod(value.shape) > 2**25 for value in values):
         raise Unsuitable("its arguments differ in too many places to list")
     tracer = Tracer(pool, term.scope)
     found = {}
-    for name, slot in draft.slots.items():
-        entries = tracer.trace(slot.value, slot.chain)
+    for (name, slot), value in zip(draft.slots.items(), values, strict=True):
+        entries = tracer.trace(value, slot.chain)
         ids = _without_repeats(
             padded(entries.ids, len(term.scope), len(term.shape), slot.event_shape), len(slot.event_shape)
         )
@@ -212,7 +217,7 @@ def _as_independent_normals(draft: Draft, pool: Pool) -> None:
         if term.missing is not None:
             draft.term.weight = ~term.missing if weight is None else weight * ~term.missing
         slopes = tuple(slope.unsqueeze(-2) for slope in term.slopes)
-        own = Affine(**draft.term.fields() | {"integrals": term.integrals}, slopes=slopes, is_prior=term.is_prior)
+        own = Affine(**draft.term.fields(integrals=term.integrals), slopes=slopes, is_prior=term.is_prior)
         draft.term = own.simplified()
     draft.entries = {"loc": loc, "scale": Entries(scale, matrix.normalised, matrix.slack)}
     draft.family, draft.slots = NORMAL, {}

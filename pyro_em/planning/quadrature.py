@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,14 +59,13 @@ class Ladder:
         if level not in self.plans:
             gridded = record(self.program.call, replace(self.program.reading, grids=dict.fromkeys(self.sizes, level)))
             inner = self.make(gridded, self.weights)
-            shared = {each.name: getattr(inner, each.name) for each in fields(Plan)}
-            self.plans[level] = Quadrature(
-                **shared | {"program": self.program}, ladder=self, level=level, gridded=gridded
-            )
+            shared: dict[str, Any] = {each.name: getattr(inner, each.name) for each in fields(Plan)}
+            shared["program"] = self.program
+            self.plans[level] = Quadrature(**shared, ladder=self, level=level, gridded=gridded)
         return self.plans[level]
 
     def climb(self, level: int, params: Mapping[str, Tensor], strict: bool = True) -> "Quadrature":
-        """The coarsest plan from this level on that is accurate at these values. Unless `strict`, a cheap one will do."""
+        """The coarsest plan from this level on that is accurate at these values; or, unless `strict`, a cheap one."""
         weights = torch.ones(self.plan(level).view.rows, dtype=torch.float64) if self.weights is None else self.weights
         rows, errors = float(weights.sum()), []
         coarse = self.plan(level).pointwise(params)[0]
@@ -83,10 +83,11 @@ class Ladder:
         if errors and (not strict or errors[-1] <= 3e-4 * rows):
             self.plan(level).error = errors[-1]
             return self.plan(level)
+        error = f"about {errors[-1]:.2g} nats" if errors else "unknown size"
         raise IntractableError(
-            f"site {next(iter(self.sizes))!r} has no Gaussian posterior, since {self.reason}, and the finest grid within "
-            f"the limits leaves an error of {f'about {errors[-1]:.2g} nats' if errors else 'unknown size'}: the posterior "
-            'is too narrow, or the data too large. Use inference="vae".'
+            f"site {next(iter(self.sizes))!r} has no Gaussian posterior, since {self.reason}, and the finest grid "
+            f"within the limits leaves an error of {error}: the posterior is too narrow, or the data too large. "
+            'Use inference="vae".'
         )
 
 
@@ -146,16 +147,17 @@ def quadrature_plan(
         own = [latent for latent in program.integrals(site) if latent in latents]
         count = sum(map(dimensions, own))
         if count > MOST_DIMENSIONS or any(latent.in_markov for latent in own):
+            name = own[0].name
             raise IntractableError(
-                f"site {own[0].name!r} is a continuous latent that {program.reasons.get(own[0].name, 'varies by row')}, so "
-                f"it must be integrated out. Its posterior is not Gaussian, since {reason}, and quadrature takes at most "
-                f'{MOST_DIMENSIONS} dimensions in a row, and no chain. Use inference="vae"; or, if it is a parameter with a '
-                f'prior, pass roles={{"{own[0].name}": "mode"}}.'
+                f"site {name!r} is a continuous latent that {program.reasons.get(name, 'varies by row')}, so it must "
+                f"be integrated out. Its posterior is not Gaussian, since {reason}, and quadrature takes at most "
+                f'{MOST_DIMENSIONS} dimensions in a row, and no chain. Use inference="vae"; or, if it is a parameter '
+                f'with a prior, pass roles={{"{name}": "mode"}}.'
             )
     ladder = Ladder(program, {site.name: dimensions(site) for site in latents}, weights, make, reason, limit)
     if not ladder.fits(1):
         raise IntractableError(
-            f"site {latents[0].name!r} has no Gaussian posterior, since {reason}, and quadrature on this much data would "
-            f'need a table of more than {limit:.3g} entries. Use inference="vae".'
+            f"site {latents[0].name!r} has no Gaussian posterior, since {reason}, and quadrature on this much data "
+            f'would need a table of more than {limit:.3g} entries. Use inference="vae".'
         )
     return ladder.climb(0, {}, strict=False)

@@ -17,7 +17,7 @@ class Explanation(str):
 
 def describe(program: Program, plan: Plan | None, refusal: str = "") -> Explanation:
     """The report of `explain`."""
-    lines = [f"Rows: {program.rows}"]
+    lines = [f"Rows: {(plan.view if plan else program).rows}"]
     if plan is None:
         lines.append(f"No exact E-step: {refusal}")
     else:

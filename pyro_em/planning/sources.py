@@ -95,7 +95,7 @@ class Slopes(Arguments):
         if self.cells.size * self.cells.width**2 > MOST_ENTRIES:
             raise IntractableError(
                 f"site {draft.site.name!r} depends on {slopes.shape[-1]} Gaussian values at each of {self.cells.size} "
-                'entries, which is too many. Put the latent in a plate and index it by a column, or use inference="vae".'
+                'entries, which is too many. Put the latent in a plate, index it by a column, or use inference="vae".'
             )
 
     def _tables(self, params: Params) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from .entries import Entries
 
 def widened(drafts: Mapping[Site, Draft], uses: Mapping[Site, Sequence[str]]) -> dict[Site, Draft]:
     """Replacements for the drafts that need them."""
-    found = {}
+    found: dict[Site, Draft] = {}
     for kind in (Normal, MultivariateNormal):
         for group in connected({site: uses[site] for site, draft in drafts.items() if isinstance(draft.family, kind)}):
             counts = {site: _covariates(drafts[site]) for site in group}

@@ -139,7 +139,7 @@ class Affine(Term):
             blocks = [
                 own + times(self._at(slope, values, shape), u) for own, slope in zip(blocks, self.slopes, strict=True)
             ]
-        plain = super().given(values, shape).fields() | {"columns": blocks[-1]}
+        plain = super().given(values, shape).fields(columns=blocks[-1])
         return Affine(
             **plain, covariates=blocks[0] if len(blocks) > 1 else None, missing=self._at(self.missing, values, shape)
         )
@@ -153,7 +153,7 @@ class Affine(Term):
         if self.integrals or self.missing is not None:
             return self
         lead = broadcast_shape(*(block.shape[:-1] for block in self.blocks))
-        return Term(**self.fields() | {"columns": torch.cat([block.expand(*lead, -1) for block in self.blocks], -1)})
+        return Term(**self.fields(columns=torch.cat([block.expand(*lead, -1) for block in self.blocks], -1)))
 
     @property
     def seconds(self) -> float:

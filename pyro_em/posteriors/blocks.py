@@ -64,7 +64,7 @@ class Blocks:
         if self.size > MOST_IN_A_BLOCK or (not self.aligned and self.count * self.size**2 > MOST_ENTRIES):
             raise IntractableError(
                 f"{' and '.join(repr(latent.name) for latent in latents[:4])} tie {self.size} Gaussian values to one "
-                f'another, as crossed effects do, and exact EM solves for at most {MOST_IN_A_BLOCK}. Use inference="vae".'
+                f'another, as crossed effects do, and exact EM takes at most {MOST_IN_A_BLOCK}. Use inference="vae".'
             )
         order = flat.argsort(stable=True)
         position = torch.empty_like(flat)
@@ -77,7 +77,7 @@ class Blocks:
         self._axis = {term: None if unit.plate is None else site.axis(unit.plate) for term, site in sites.items()}
         self._slots = {}  # for each term, the positions of its u: (size,) if aligned, and else (*shape, size)
         for term, own in places.items():
-            own = [0] * len(own) if self.aligned else torch.broadcast_tensors(*own)
+            own = [torch.tensor(0)] * len(own) if self.aligned else torch.broadcast_tensors(*own)
             self._slots[term] = torch.cat(
                 [self.index[latent][at] for latent, at in zip(term.integrals, own, strict=True)], -1
             )

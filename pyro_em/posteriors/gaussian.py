@@ -11,7 +11,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -88,21 +88,21 @@ class Gaussian:
         few = replace(plate, size=len(rows))
         made = {key: part.view(-1, *data[key].shape[1:]) for key, part in zip(data, rows.split(sizes, 1), strict=True)}
 
-        def shorter(item: Term | Site, axis: int, **changes: Tensor | None) -> Term | Site:
-            plates = tuple(few if own == plate else own for own in item.plates)
-            return replace(
-                item, shape=(*item.shape[:axis], few.size, *item.shape[axis + 1 :]), plates=plates, **changes
-            )  # type: ignore[arg-type]
+        def shorter(item: Any, axis: int, **changes: Any) -> Any:
+            shape = (*item.shape[:axis], few.size, *item.shape[axis + 1 :])
+            return replace(item, shape=shape, plates=tuple(few if p == plate else p for p in item.plates), **changes)
 
         latents = {latent: shorter(latent, latent.axis(plate)) for latent in self.latents}
         sites = {}
         for term, axis in axes.items():
-            blocks = [made[term, n].movedim(0, axis) if (term, n) in made else own for n, own in enumerate(term.blocks)]
-            own = shorter(term, axis, columns=blocks[-1], covariates=blocks[0] if len(blocks) > 1 else None)
-            own.integrals = tuple(latents[latent] for latent in term.integrals)  # type: ignore[union-attr, misc]
+            *others, last = (
+                made[term, n].movedim(0, axis) if (term, n) in made else b for n, b in enumerate(term.blocks)
+            )
+            integrals = tuple(latents[latent] for latent in term.integrals)
+            own = shorter(term, axis, columns=last, covariates=next(iter(others), None), integrals=integrals)
             sites[own] = shorter(self.sites[term], axis)
         weights = rows.new_full((few.size,), total / few.size)
-        return Gaussian(Unit((), few), list(sites), sites, list(latents.values()), weights)  # type: ignore[arg-type]
+        return Gaussian(Unit((), few), list(sites), sites, list(latents.values()), weights)
 
     @property
     def all_in_kernel(self) -> bool:

@@ -20,7 +20,7 @@ class Joint:
     @cached_property
     def _shares(self) -> Tensor:
         chain = self.paths.chain
-        return self.paths._by_slot(chain.run(self.paths.arguments, "shares").shares[0].T[chain.pieces.place])
+        return self.paths.chain.by_slot(chain.run(self.paths.arguments, "shares").shares[0].T[chain.pieces.place])
 
     def of(self, strand: Strand, scope: Sequence[Site]) -> Tensor:
         """The probability of each combination of states, along dimension 0. The rest broadcasts to the strand."""

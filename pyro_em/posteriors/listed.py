@@ -10,7 +10,7 @@ from torch.distributions import constraints
 
 from ..program import Plate, Site
 
-# From log-weights (..., *plates, states) to states (..., *plates); for a continuous latent, from a distribution to a value.
+# From log-weights (..., *plates, states) to states (..., *plates); or from a continuous distribution to a value.
 Chooser = Callable[[Site, Any], Tensor]
 
 

@@ -90,7 +90,8 @@ class Smoothed:
         order = torch.cat([torch.tensor([dim for dim in range(engine.size) if dim not in new], dtype=torch.long), new])
         position, firsts = order.argsort(), set(timeline.firsts.tolist())
         mean = mean.reshape(timeline.steps, 1, timeline.width, -1)[..., order]
-        trils, members = torch.linalg.cholesky_ex(table[:, order[:, None], order]).L, {}
+        trils = torch.linalg.cholesky_ex(table[:, order[:, None], order]).L
+        members: dict[int | slice, list[tuple[Site, Tensor]]] = {}
         for variable in variables:
             index = torch.arange(timeline.width)[:, None] * engine.size + position[engine.dims[variable.lags[0]]]
             for site, step in variable.members:

@@ -168,9 +168,9 @@ class Term:
         """Their sum at each place in the plates."""
         return Factor(self.scope, self.plates, self.over_plates(self.entries(forms)))
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, **changes: Any) -> dict[str, Any]:
         """What a plain term like this one is made of."""
-        return {field.name: getattr(self, field.name) for field in fields(Term)}
+        return {field.name: getattr(self, field.name) for field in fields(Term)} | changes
 
     def given(self, values: Mapping[Site, Tensor], shape: Sequence[int]) -> "Term":
         """The first entries, up to `shape`, with the latents at values that broadcast to it."""

@@ -1,7 +1,7 @@
 """Quadrature: a continuous latent rewritten as a discrete one, whose states are the nodes of a grid.
 
 The nodes are evenly spaced values of standard normal noise, which the prior maps to the latent. For smooth densities
-the error of that rule falls exponentially with the spacing, and unlike Gauss's rule it can be made as fine as one likes.
+the error of that rule falls exponentially with the spacing, and unlike Gauss's rule it can be made very fine.
 """
 
 import functools
@@ -107,7 +107,7 @@ def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         slope = transform.log_abs_det_jacobian(centre, prior.mean)
         width = torch.ones_like(centre) if prior.event_shape else (prior.variance.sqrt() / slope.exp()).clamp(max=4)
     bound = math.inf if transform == td.identity_transform else 30.0  # beyond it a value rounds onto the support's edge
-    free = centre + width * 1.5 * (noise / 1.5).sinh()
+    free = centre + width * noise.sinh()
     inside = free.clamp(-bound * 20, bound)
-    value, stretch = transform(inside), torch.where(free == inside, (width * (noise / 1.5).cosh()).log(), -1e30)
+    value, stretch = transform(inside), torch.where(free == inside, (width * noise.cosh()).log(), -1e30)
     return value, (stretch.sum(-1) if prior.event_shape else stretch) + transform.log_abs_det_jacobian(inside, value)

@@ -42,13 +42,12 @@ def grouped(program: Program, unit: Unit) -> Unit:
     plate = plate_of(next(iter(picked)))
     rows = {}
     for site in unit.sites:
-        own = [picks.get((site, latents[name])) for name in program.inputs(site) & latents.keys()]
-        own = [places_in(site, [plate]) if index is None and plate in site.plates else index for index in own]
-        if own and all(index is not None and torch.equal(index, own[0]) for index in own):  # type: ignore[arg-type]
-            rows[site] = own[0]
-    if len(rows) < len(unit.sites) or any(
-        len(site.plates) > 1 or plate_of(site).size != plate.size for site in latents.values() if site.shape
-    ):
+        own = places_in(site, [plate]) if plate in site.plates else None
+        indices = [picks.get((site, latents[name]), own) for name in program.inputs(site) & latents.keys()]
+        known = [index for index in indices if index is not None]
+        if known and len(known) == len(indices) and all(torch.equal(index, known[0]) for index in known):
+            rows[site] = known[0]
+    if len(rows) < len(unit.sites) or any(len(latent.plates) > 1 for latent in latents.values()):
         return replace(unit, picks=picks)
     return replace(unit, plate=plate, picks=picks, row_of=rows)
 
@@ -62,14 +61,14 @@ def _pick(program: Program, site: Site, latent: Site) -> Tensor | None:
     """The one index by which the site's arguments pick from the latent, in the site's dimensions."""
     if len(latent.plates) != 1 and (latent.plates or not latent.shape or latent.role is Role.SUMMED):
         return None
-    size, found = plate_of(latent).size, {}
+    size, found = plate_of(latent).size, dict[Node, Tensor]()
     for node in ancestors(program.arguments(site).values()):
         earlier = [found[item] for item in node.operands() if isinstance(item, Node) and item in found]
         if any(not torch.equal(index, earlier[0]) for index in earlier[1:]):
             return None
         if earlier:
             found[node] = earlier[0]
-        for table, length, index in _gathers(node):
+        for table, length, index in gathers(node):
             if table in found and length == found[table].numel():
                 found[node] = found[table].flatten()[index]
             elif latent.name in inputs_of(table) and length == size and table not in found:
@@ -82,11 +81,11 @@ def _pick(program: Program, site: Site, latent: Site) -> Tensor | None:
     return None if lengths else indices[0].reshape(shape)
 
 
-def _gathers(node: Node) -> list[tuple[Node, int, Tensor]]:
+def gathers(node: Node) -> list[tuple[Node, int, Tensor]]:
     """Each column of data that the node indexes a table with: the table, its length there, and the column."""
     if node.name == "getitem":
-        table, index = node.args[0], node.args[1] if type(node.args[1]) is tuple else (node.args[1],)
-        index = [item for item in index if item is not None]
+        table, given = node.args[0], node.args[1] if type(node.args[1]) is tuple else (node.args[1],)
+        index = [item for item in given if item is not None]
         dots = next((place for place, item in enumerate(index) if item is ...), len(index))
         found = [(place if place < dots else place - len(index), item) for place, item in enumerate(index)]
     elif node.name in ("index_select", "gather"):

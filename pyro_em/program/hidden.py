@@ -53,7 +53,7 @@ def state_site(site: Site, steps: int) -> Site:
 
 
 def opened(sites: Sequence[Site], before: Tensor, state: Tensor) -> list[Site]:
-    """The initial, transition and emission sites of some series end to end. The states have shape (*batch, steps, ...)."""
+    """The initial, transition and emission sites of some series end to end, at states (*batch, steps, ...)."""
     site, hmm = sites[0], sites[0].distribution
     hidden, time = state_site(site, state.shape[len(site.shape)]), len(site.shape)
     plates = (*hidden.plates[:-1], replace(hidden.plates[-1], size=len(sites)))

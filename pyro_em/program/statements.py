@@ -24,7 +24,9 @@ def append_dims(tensor: Any, count: int) -> Any:
 
 def for_batch(tensor: Any, count: int) -> Any:
     """The inverse of `append_dims`."""
-    return tensor[(..., *[0] * min(count, tensor.dim()))] if isinstance(tensor, Tensor) else tensor
+    for _ in range(min(count, tensor.dim()) if isinstance(tensor, Tensor) else 0):
+        tensor = tensor[..., 0]
+    return tensor
 
 
 def peel(fn: Any, mask: Any, rank: int) -> tuple[Any, Tensor | None, int]:
