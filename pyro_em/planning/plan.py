@@ -251,7 +251,7 @@ class Plan:
 
     def one_step_ahead(self, params: Mapping[str, Tensor]) -> Tensor | None:
         """If the model is one series: the log-likelihood of each step given those before, of shape (starts, steps)."""
-        if self.view.rows > 1 or (part := self.parts[0]).unit.timeline is None:
+        if sum(part.unit.rows for part in self.parts) > 1 or (part := self.parts[0]).unit.timeline is None:
             return None
         with torch.no_grad():
             terms = part.engine.posterior(self.forms(self.encode(params))).one_step_ahead()  # type: ignore[attr-defined]
