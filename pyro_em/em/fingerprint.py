@@ -1,5 +1,6 @@
 """Tell whether two runs of a model did the same thing with the same data, so that a plan never outlives either."""
 
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..program.sites import holdings
 from .snapshot import snapshot
 
 _PLAIN = {int, float, bool, str, type(None), torch.Size}
-_MOST_SITES_TO_READ = 16
+_MANY_SITES = 16
 
 
 class Planned:
@@ -23,9 +24,12 @@ class Planned:
 
     def __init__(self, plan: Plan, call: Call) -> None:
         self.plan = plan
-        before = self._snapshot(call)
-        self._fingerprint = self._glance(call)
-        self._state = before if before == self._snapshot(call) else None
+        before, began = self._snapshot(call), time.perf_counter()
+        self._fingerprint, read = self._glance(call), time.perf_counter()
+        after = self._snapshot(call)
+        # Both ways give the same answer, so the clock may choose. A long loop takes far longer to read than to fit.
+        self._looks = time.perf_counter() - read < read - began or len(plan.program.sites) > _MANY_SITES
+        self._state = before if self._looks and before == after else None
 
     def serves(self, call: Call) -> bool:
         """Whether the plan holds for this call too."""
@@ -33,15 +37,12 @@ class Planned:
             if self._state is not None and self._snapshot(call) == self._state:
                 return True
             if self._glance(call) == self._fingerprint:
-                self._state = self._snapshot(call)
+                self._state = self._snapshot(call) if self._looks else None
                 return True
         return False
 
     def _snapshot(self, call: Call) -> list | None:
-        """A long loop takes far longer to read than to fit, so it is read again only if something has changed."""
         program = self.plan.program
-        if len(program.sites) <= _MOST_SITES_TO_READ:
-            return None
         return snapshot(call.converted(), [item.leaf for item in program.parameters.values() if item.leaf is not None])
 
     def _glance(self, call: Call) -> list:

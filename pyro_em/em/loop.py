@@ -195,11 +195,13 @@ class Climbs:
                 self._consider_stopping(climb, gains[place])
             steps = len(climb.lines)
             if self.rule.accelerate and not climb.status and climb.revival is None and steps % _LEAP_EVERY == 0:
-                climb.revival = self._leap(climb, always=steps >= 4 * _LEAP_EVERY)
+                climb.revival = self._leap(
+                    climb, always=steps >= 4 * _LEAP_EVERY and (steps > 10 * _LEAP_EVERY or climb.pace > 1e-2)
+                )
                 climb.plain_steps *= climb.revival is None
 
     def _leap(self, climb: Climb, always: bool) -> Tensor | None:
-        if not self.plan.has_integrals:
+        if not self.plan.has_integrals or not self.plan.program.free:
             return None
         return Direct(self.plan, climb.theta).leap(max(self.rule.tol, 10 * climb.rounding), always)
 

@@ -15,6 +15,7 @@ from .forms import TINY, Form, Moments, Quadratic, times
 
 _LOG_ROOT_2PI = 0.5 * math.log(2 * math.pi)
 _MOST_ROUNDS = 50
+_CLEAR = 1e-4  # a Cholesky pivot above this shows that no direction is lost in rounding
 
 
 class _Gaussian(Family):
@@ -130,7 +131,11 @@ def _residual(coef: Tensor) -> Tensor:
 def square_root(scatter: Tensor) -> Tensor:
     """B with BᵀB = scatter. Directions at the level of rounding are dropped."""
     size = scatter.diagonal(0, -2, -1).clamp(min=0).sqrt()[..., None, :]
-    values, vectors = torch.linalg.eigh((scatter / size / size.mT).nan_to_num(0, 0, 0))
+    correlation = (scatter / size / size.mT).nan_to_num(0, 0, 0)
+    tril, failed = torch.linalg.cholesky_ex(correlation + torch.diag_embed(size[..., 0, :] == 0))
+    if not failed.any() and tril.diagonal(0, -2, -1).min() > _CLEAR:
+        return tril.mT * size
+    values, vectors = torch.linalg.eigh(correlation)
     return torch.where(values > 1e-13, values, 0).sqrt()[..., None] * vectors.mT * size
 
 
@@ -148,10 +153,12 @@ def _least_squares(rows: Tensor, coef: Tensor, tie: Tie) -> Tensor:
         design, residuals = (design @ choice).flatten(1, 2), residuals.flatten(1)
     length = design.square().sum(-2).sqrt()
     length = torch.where(length > 0, length, torch.inf)
-    solved = torch.linalg.lstsq(
-        (design / length[..., None, :]).nan_to_num(), residuals.nan_to_num()[..., None], 1e-12, driver="gelsd"
-    )
-    change = solved.solution[..., 0] / length
+    design, residuals = (design / length[..., None, :]).nan_to_num(), residuals.nan_to_num()[..., None]
+    tril, failed = torch.linalg.cholesky_ex(design.mT @ design + torch.diag_embed(length.isinf()))
+    if not failed.any() and tril.diagonal(0, -2, -1).min() > 100 * _CLEAR:
+        change = torch.cholesky_solve(design.mT @ residuals, tril)[..., 0] / length
+    else:
+        change = torch.linalg.lstsq(design, residuals, 1e-12, driver="gelsd").solution[..., 0] / length
     return coef + (change if tie.entry is None else change[:, tie.entry].view(coef.shape))
 
 

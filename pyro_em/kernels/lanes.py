@@ -16,7 +16,7 @@ from .simd import LANES
 from .threads import in_parts
 from .trellis import Trellis
 
-_SHORTEST, _LONGEST, _RUN_UP = 128, 512, 40  # steps in a piece, and in the run-up to one
+_SHORTEST, _LONGEST, _RUN_UP = 128, 512, 64  # steps in a piece, and in the run-up to one
 
 
 class Pieces:

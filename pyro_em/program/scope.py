@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import pyro
@@ -60,6 +60,11 @@ def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def unvalidated() -> AbstractContextManager:
+    """Let torch's distributions score anything. It is far quicker than `pyro.validation_enabled`."""
+    return _replaced(torch.distributions.Distribution, "_validate_args", False)
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import pyro
 import pyro.distributions as dist
 import torch
 from pyro.ops.gaussian import AffineNormal, Gaussian
 from torch import Tensor
 from torch.distributions import constraints, transform_to
+
+from .scope import unvalidated
 
 REACHES = 1.0, 1e-4, 1e-9  # for `Parameter.nudged`, to try in turn
 # Above this, the states of one site are not listed.
@@ -133,7 +134,7 @@ class Site:
 
     def log_prob(self) -> Tensor:
         """The distribution's own log-density of each entry, before mask and scale."""
-        with pyro.validation_enabled(False):  # the data has been checked, and a check would take values into Python
+        with unvalidated():  # the data has been checked, and a check would take values into Python
             if self.present is not None and type(self.distribution) is dist.DiscreteHMM:
                 return _without_gaps(self.distribution, self.present).log_prob(self.value)
             if self.component is None:

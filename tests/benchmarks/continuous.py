@@ -29,9 +29,14 @@ def state_space_model(first_moves, first_loadings):
             covariance = pyro.param(name, torch.eye(size).double(), constraints.positive_definite)
             return dist.MultivariateNormal(torch.zeros(size).double(), covariance)
 
-        moves, loadings = pyro.param("moves", torch.tensor(first_moves.T)), pyro.param("loadings", torch.tensor(first_loadings.T))
+        moves, loadings = (
+            pyro.param("moves", torch.tensor(first_moves.T)),
+            pyro.param("loadings", torch.tensor(first_loadings.T)),
+        )
         start = dist.MultivariateNormal(torch.zeros(states).double(), torch.eye(states).double())
-        pyro.sample("y", dist.GaussianHMM(start, moves, normal("shake", states), loadings, normal("errors", sensors)), obs=y)
+        pyro.sample(
+            "y", dist.GaussianHMM(start, moves, normal("shake", states), loadings, normal("errors", sensors)), obs=y
+        )
 
     return model
 
@@ -97,7 +102,7 @@ def factor_analysis():
             return pyro_em.fit(factor_model, x, factors, seed=0, progress=False)
 
         def theirs(x=x, factors=factors):
-            return FactorAnalysis(factors, tol=1e-3).fit(x)
+            return FactorAnalysis(factors).fit(x)
 
         assert ours().log_likelihood > theirs().score(x) * rows - 1e-3
         found = medians({"ours": ours, "peer": theirs}, 3)

@@ -1,5 +1,7 @@
 """Latents with the role of a parameter, against an optimiser that knows nothing of EM."""
 
+import re
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -171,10 +173,11 @@ def in_a_chain(x):
         (lambda x: observe(x, pyro.sample("u", dist.Normal(torch.zeros(80), 1.0).to_event(1))), "a value for each row"),
     ],
 )
-def test_a_latent_that_must_be_integrated_is_refused(model, reason):
-    with pytest.raises(pyro_em.IntractableError, match=f"site 'u'.*{reason}.*inference=\"vae\""):
-        pyro_em.fit(model, x)
-    assert "integrated out" in pyro_em.explain(model, x)
+@pytest.mark.filterwarnings("ignore::pyro_em.FitWarning")
+def test_a_latent_that_must_be_integrated_is_never_maximised(model, reason):
+    fit = pyro_em.fit(model, x, max_steps=2)
+    assert "u" not in fit.params and fit.posterior()["u"].variance.min() > 0
+    assert re.search(f"integrated out.*{reason}|Kalman", pyro_em.explain(model, x))
 
 
 def test_roles_override_the_rule():
@@ -184,8 +187,7 @@ def test_roles_override_the_rule():
     fit = pyro_em.fit(model, x, roles={"u": "mode"})
     torch.testing.assert_close(fit.params["u"], x.view(-1, 4).mean(0), atol=1e-6, rtol=0)
     assert fit.score(x) == pytest.approx(fit.log_likelihood)
-    with pytest.raises(pyro_em.IntractableError, match="'coef'"):
-        pyro_em.fit(regression, x, roles={"coef": "integrate"})
+    assert "coef" in pyro_em.fit(regression, x, roles={"coef": "integrate"}).posterior()
     with pytest.raises(ValueError, match="'sd'"):
         pyro_em.fit(regression, x, roles={"sd": "mode"})
 
