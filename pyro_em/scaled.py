@@ -106,21 +106,24 @@ class ScaledFit(Fit):
     def reconstruct(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
         return self._on("reconstruct", args, model_kwargs, **options)
 
+    def forecast(self, steps: int, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:
+        return self._on("forecast", args, model_kwargs, steps, **options)
+
     def bound(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:  # type: ignore[override]
         if not args and not self._extent.keywords_have_rows:  # a shard's bound would pass for that of all the data
             raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.bound(x[:10_000])`.")
         return self._on("bound", args, model_kwargs, **options)
 
-    def _on(self, method: str, args: tuple, kwargs: Keywords, **options: Any) -> Any:
+    def _on(self, method: str, args: tuple, kwargs: Keywords, *first: Any, **options: Any) -> Any:
         """On the data given; with none, on this rank's shard if that is in memory."""
         source = None if self._table is None else self._table.source
         if not args and kwargs is None and source is not None and not (source.streamed or is_too_large(source.args)):
             args, kwargs = source.args, source.kwargs
         elif not args and (kwargs is None or self._has_row_arguments()):
-            raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.{method}(x[:10_000])`.")
+            raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.predict(x[:10_000])`.")
         elif kwargs is None and self._extent.keywords_have_rows:
             raise ValueError("the fit had rows in `model_kwargs` too, and has not kept them; pass those as well")
-        return getattr(self._sampled, method)(*args, model_kwargs=kwargs, **options)
+        return getattr(self._sampled, method)(*first, *args, model_kwargs=kwargs, **options)
 
     def _has_row_arguments(self) -> bool:
         return any(isinstance(item, Tensor) for item in items_of(self._sampled._estimate.program.call.args))

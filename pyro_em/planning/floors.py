@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..posteriors import Term
 from ..posteriors.affine import Affine
-from ..program import Plate
+from ..program import Plate, compact
 
 _SAMPLE = 2048
 
@@ -41,7 +41,7 @@ def sample_of(
     step = math.ceil(len(values) / _SAMPLE)
     item_shape = (*[1] * lead, *(size if axis in kept else 1 for axis, size in enumerate(term.shape)))
     if step > 1 and weight.stride(0):  # thinning must not leave only the gaps
-        useful = weight.any(1).nonzero()[:, 0]
+        useful = (compact(weight) != 0).any(1).nonzero()[:, 0]
         rows = useful[:: math.ceil(len(useful) / _SAMPLE) or 1] if len(useful) else slice(1)
         return values[rows], weight[rows].double(), item_shape
     return values[::step], weight[::step].double(), item_shape

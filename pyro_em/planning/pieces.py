@@ -32,10 +32,10 @@ class Unmatched(Exception):
 class Piece:
     """`by_row` says that the numeric block's statistics stay here, since its cells differ from row to row."""
 
-    def __init__(self, reference: Plan, plan: Plan, by_row: bool) -> None:
+    def __init__(self, reference: Plan, plan: Plan, by_row: bool, anchors: int = 0) -> None:
         if _outline(reference) != _outline(plan) or not (by_row or same_numeric_cells(reference, plan)):
             raise Unmatched
-        self.plan, self.by_row = plan, by_row
+        self.plan, self.by_row, self.rows = plan, by_row, plan.program.rows - anchors
         self._targets: dict[Cells, tuple[Cells, Tensor | None]] = {}
         tables, free = reference.split(torch.arange(reference.size)[None])
         places = []

@@ -89,8 +89,13 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
         weights = torch.cat(
             [torch.ones(len(c), dtype=torch.float64) if c.weights is None else c.weights for c in chunks]
         )
-    columns = tuple(map(torch.cat, zip(*(chunk.columns for chunk in chunks), strict=True)))
+    columns = tuple(map(_concatenated, zip(*(chunk.columns for chunk in chunks), strict=True)))
     return Chunk(chunks[0].frame, columns, weights, torch.cat([chunk.places for chunk in chunks]))
+
+
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """NumPy asks for huge pages, which on large arrays makes this several times faster than `torch.cat`."""
+    return torch.from_numpy(np.concatenate([part.numpy() for part in parts]))
 
 
 @dataclass(frozen=True)
@@ -114,14 +119,17 @@ class Batch:
         """Batches can be joined if these are the `same`."""
         return self.frame, [tuple(column.shape[1:]) for column in self.columns]
 
-    def read(self, rows: Tensor | range | None = None) -> Chunk:
-        """A copy of these rows, which rise; by default of everything."""
+    def read(self, rows: Tensor | range | None = None, copy: bool = True) -> Chunk:
+        """These rows, which rise; by default everything. Unless `copy`, a range may be a view of the user's array."""
         chosen = range(len(self)) if rows is None else rows
-        places = self.start + (torch.arange(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen)
+        if isinstance(chosen, range):
+            places = torch.from_numpy(np.arange(self.start + chosen.start, self.start + chosen.stop))
+        else:
+            places = self.start + chosen
         weights = self.weights
         if weights is not None:
             weights = checked_weights(convert(weights) if rows is None else _read(weights, rows), places)
-        return Chunk(self.frame, tuple(_read(column, chosen) for column in self.columns), weights, places)
+        return Chunk(self.frame, tuple(_read(column, chosen, copy) for column in self.columns), weights, places)
 
 
 def same(first: Any, second: Any) -> bool:
@@ -137,10 +145,11 @@ def same(first: Any, second: Any) -> bool:
     return first is second or first == second
 
 
-def _read(column: Array, rows: Tensor | range) -> Tensor:
+def _read(column: Array, rows: Tensor | range, copy: bool = True) -> Tensor:
     file = file_behind(column)
     if isinstance(rows, range):
-        return _released(convert(column[rows.start : rows.stop]), file)
+        copy = copy or file is not None or (isinstance(column, Tensor) and column.dtype != torch.float64)
+        return _released(convert(column[rows.start : rows.stop], copy=copy).detach().contiguous(), file)
     if file is None:
         return convert(column[rows.numpy()])
     # Touching one row makes the pages around it resident too.

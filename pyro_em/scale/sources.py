@@ -88,7 +88,7 @@ class Source:
         for batch in self.batches(to_the_end):
             edges = [0, *range(size - rows % size, len(batch), size), len(batch)] if size else []
             for part in map(range, edges, edges[1:]) if size else [None]:
-                waiting.append(batch.read(part))
+                waiting.append(batch.read(part, copy=self.streamed or not size))  # a stream may reuse its buffer
                 rows, total = rows + len(waiting[-1]), total + _checksum(waiting[-1])
                 if not size or not rows % size:
                     waiting = [joined(waiting)]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
 from itertools import groupby, islice
 
 import torch
@@ -23,7 +22,7 @@ from ..program import isolated
 from ..progress import Progress
 from . import sources
 from .chunks import Chunk
-from .survey import Measure, survey
+from .survey import Measure, Planned, survey
 from .table import Table
 
 _STRIPES, _LONGEST_RUN = 256, 1024  # a minibatch from a file is a run of rows from each of many stripes of it
@@ -35,43 +34,47 @@ class Stream:
     def __init__(self, table: Table, measure: Measure, progress: bool, device: torch.device | None = None) -> None:
         self.table, self.ranks, self.source, self.device = table, table.ranks, table.source, device
         with threads.borrowed(), Progress("Reading", progress and not self.ranks.rank, unit="rows") as shown:
-            self.reference, found = survey(table, measure, shown)
+            self.reference, found, plans = survey(table, measure, shown)
         self.rows, self.measure, self.by_row = found.rows, found.measure, found.by_row
         if not found.measure:
             raise ValueError("every row is missing or has a weight of 0, so there is nothing to fit")
+        self._kept = self.ranks.own(lambda: self._keep(plans))
         self.plan = Pooled(self.reference.plan, self._pieces, self.by_row, self.rows, self.ranks)
 
-    def _piece(self, chunk: Chunk, device: torch.device | None = None) -> Piece:
-        with torch.no_grad():
-            plan = on_device(self.reference.plan_on(self.reference.anchor(chunk)), device)
+    def _keep(self, plans: Iterable[Planned] | None) -> list[Piece] | None:
+        if not self.table.can_keep:
+            return None
+        plans = map(self._plan_on, self._chunks()) if plans is None else plans
+        return [self._matched(on_device(plan, self.device), anchors) for plan, anchors in plans]
+
+    def _plan_on(self, chunk: Chunk) -> Planned:
+        rows = self.reference.anchor(chunk)
+        return self.reference.plan_on(rows), len(rows) - len(chunk)
+
+    def _piece(self, chunk: Chunk) -> Piece:
+        return self._matched(*self._plan_on(chunk))
+
+    def _matched(self, plan: Plan, anchors: int) -> Piece:
         try:
-            return Piece(self.reference.plan, plan, self.by_row)
+            return Piece(self.reference.plan, plan, self.by_row, anchors)
         except Unmatched:
             if self.source.rest is None:
                 raise ValueError(sources.CHANGED) from None
             raise ValueError(
-                f"the rows from {int(chunk.places[0])} use entries of the parameters that the head of the stream did "
+                "later rows use entries of the parameters, or constants, that the head of the stream did "
                 "not. Give `batches` as something that can be iterated again, such as an object with `__iter__`."
             ) from None
 
     def _chunks(self) -> Iterator[Chunk]:
         return self.source.chunks(self.reference.chunk_rows())
 
-    @cached_property
-    def _kept(self) -> list[Piece] | None:
-        in_memory = not (self.source.streamed or self.source.mapped)
-        if in_memory or self.table.counts[self.ranks.rank].size <= sources.HELD_BYTES:
-            return [self._piece(chunk, self.device) for chunk in self._chunks()]
-        return None
-
     def _pieces(self) -> Iterable[Piece]:
         return map(self._piece, self._chunks()) if self._kept is None else self._kept
 
     def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
         """The log-likelihood of each of this process's rows."""
-        end = -len(self.reference.anchors or ()) or None
         with isolated(0):
-            found = [piece.plan.pointwise(params)[0, :end] for piece in self._pieces()]
+            found = [piece.plan.pointwise(params)[0, : piece.rows] for piece in self._pieces()]
         return torch.cat([torch.empty(0, dtype=torch.float64), *found])
 
     def seconds_a_pass(self) -> float:
@@ -99,13 +102,10 @@ class Stream:
 
             def prepare() -> Tensor:
                 pieces.extend(map(self._piece, next(shares, ())))  # noqa: B023
-                return torch.tensor([self._rows_of(pieces)], dtype=torch.float64)  # noqa: B023
+                return torch.tensor([sum(piece.rows for piece in pieces)], dtype=torch.float64)  # noqa: B023
 
             if seen := int(self.ranks.total(prepare, 1)):
                 yield Pooled(self.reference.plan, pieces.__iter__, self.by_row, self.rows, self.ranks, seen)
-
-    def _rows_of(self, pieces: list[Piece]) -> int:
-        return sum(piece.plan.program.rows - len(self.reference.anchors or ()) for piece in pieces)
 
     def _shares(self, count: int) -> Iterator[Iterable[Chunk]]:
         """This rank's rows in up to `count` parts: drawn from all over an array, or as a stream gives them."""
@@ -132,7 +132,7 @@ class Stream:
         def batches() -> Iterator[Pooled]:
             for chunk in self.source.chunks(None if self.table.ragged else options.batch_size, to_the_end=True):
                 pieces = [self._piece(chunk)]
-                self.rows += (seen := self._rows_of(pieces))
+                self.rows += (seen := pieces[0].rows)
                 yield Pooled(self.reference.plan, pieces.__iter__, self.by_row, max(self.rows, head), self.ranks, seen)
 
         with torch.no_grad(), threads.borrowed(), Progress("Online EM", options.progress) as progress:

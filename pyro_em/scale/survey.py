@@ -1,5 +1,6 @@
 """A reference plan that holds every cell of the data, found by one pass that also checks the model on every chunk."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..errors import DataError, IntractableError
+from ..families import REGRESSION
 from ..planning import Plan, make_plan, require_fittable
 from ..planning.cost import seconds_a_pass
 from ..planning.independence import agree, probe
@@ -19,7 +21,8 @@ from .chunks import Chunk, joined
 from .table import PURPOSE, Table, renumbered
 
 CHUNK_BYTES = 2**24
-_MOST_CODES, _MOST_COLUMNS, _MOST_ROUNDS = 256, 64, 3
+_MOST_CODES, _MOST_COLUMNS, _MOST_ROUNDS, _FEW = 256, 64, 3, 16
+Planned = tuple[Plan, int]  # and how many of its last rows are anchors
 Measure = Callable[[Plan, Tensor | None], float]  # of a plan and its weights, to be summed over the chunks
 
 
@@ -41,6 +44,9 @@ class Reference:
         if not table.ragged:
             self.anchored = torch.cat([anchors_of(self.plan), _new_codes(rows, rows[:0])]).unique()
             self.anchors = rows[self.anchored].weightless()
+        # Where no column holds codes and no cell follows the rows, there is nothing that a chunk could lack.
+        plain = self.anchors is not None and len(self.anchors) <= 2 and not extra
+        self._bare = plain and not table.source.streamed and all(b.family is not REGRESSION for b in self.plan.blocks)
 
     def _planned(self, program: Program, rows: Chunk) -> Plan:
         if rows.weights is not None and rows.weights.shape != (program.rows,):
@@ -49,8 +55,20 @@ class Reference:
             return make_plan(program, rows.weights, self.general)
 
     def anchor(self, chunk: Chunk) -> Chunk:
-        """The chunk, and after it the anchors."""
-        return chunk if self.anchors is None else joined([chunk, self.anchors])
+        """The chunk, and after it the anchors if it needs them."""
+        bare = self._bare and len(chunk) > _FEW
+        return chunk if self.anchors is None or bare else joined([chunk, self.anchors])
+
+    def keeps_meaning(self, rows: Chunk, pointwise: Tensor, size: int) -> bool:
+        """Whether `rows`, of which `size` are not anchors, have the densities that they would have among the sample."""
+        assert self.anchored is not None
+        if len(pointwise) != len(rows):
+            return False
+        if len(rows) > size:
+            return agree(pointwise[size:], self.pointwise[self.anchored])
+        few = self.anchor(rows[-_FEW:])
+        again = self.plan_on(few).pointwise(self.params)[0]
+        return agree(again[:_FEW], pointwise[-_FEW:]) and self.keeps_meaning(few, again, _FEW)
 
     def plan_on(self, anchored: Chunk) -> Plan:
         return self._planned(self.table.reread(self.plan.program, anchored), anchored)
@@ -79,13 +97,14 @@ class Findings:
     units: list[set[float]] = field(default_factory=list)  # under `ragged`: the values that each part's density took
 
 
-def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Reference, Findings]:
-    """The reference, and the findings of all the ranks together."""
+def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Reference, Findings, list[Planned] | None]:
+    """The reference; the findings of all the ranks together; and this rank's plans, if they are worth keeping."""
     reference = Reference(table, [], general=False)
     if not all(agree(reference.pointwise, theirs) for theirs in table.ranks.share(lambda: reference.pointwise)):
         raise ValueError("the ranks give the same rows different densities: all must run the same model and constants")
     for turn in range(_MOST_ROUNDS + 1):
-        found = table.ranks.share(lambda: _Pass(reference, measure).run(progress))  # noqa: B023
+        own_pass = _Pass(reference, measure)
+        found = table.ranks.share(functools.partial(own_pass.run, progress))
         extra = [*reference.extra, *(chunk for own in found for chunk in own.extra)]
         settled = all(own.settled for own in found)
         general = any(own.general for own in found) or (turn == _MOST_ROUNDS - 1 and not settled)
@@ -94,13 +113,16 @@ def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Referenc
             break
     _require_data_in_batches(reference, found)
     by_row = any(own.by_row for own in found) and bool(reference.plan.numeric.sources)
-    return reference, Findings(extra, general, by_row, True, sum(f.rows for f in found), sum(f.measure for f in found))
+    totals = sum(own.rows for own in found), sum(own.measure for own in found)
+    current = settled and not any(own.extra for own in found)
+    return reference, Findings(extra, general, by_row, True, *totals), own_pass.plans if current else None
 
 
 class _Pass:
     def __init__(self, reference: Reference, measure: Measure) -> None:
         self.reference, self.table, self.measure = reference, reference.table, measure
         self.found = Findings([], reference.general)
+        self.plans: list[Planned] | None = [] if self.table.can_keep else None
 
     def run(self, progress: Progress) -> Findings:
         for chunk in self.table.source.chunks(self.reference.chunk_rows()):
@@ -130,7 +152,7 @@ class _Pass:
             raise
         if unknown := sorted(plan.program.parameters.keys() ^ reference.plan.program.parameters.keys()):
             raise IntractableError(f"the parameter {unknown[0]!r} exists for some of the data only; declare it for all")
-        self._check(plan, rows)
+        self._check(plan, rows, len(chunk))
         try:
             Piece(reference.plan, plan, by_row=True)
         except Unmatched:
@@ -146,8 +168,10 @@ class _Pass:
         found.by_row = found.by_row or not same_numeric_cells(reference.plan, plan)
         found.rows += plan.program.rows - (len(rows) - len(chunk))
         found.measure += self.measure(plan, rows.weights)
+        if self.plans is not None:
+            self.plans.append((plan, len(rows) - len(chunk)))
 
-    def _check(self, plan: Plan, rows: Chunk) -> None:
+    def _check(self, plan: Plan, rows: Chunk, size: int) -> None:
         reference, program = self.reference, self.reference.plan.program
         pointwise = plan.pointwise(reference.params)[0]
         if reference.anchored is None:
@@ -155,9 +179,7 @@ class _Pass:
             self.found.units = self.found.units or [set() for _ in parts]
             for values, part in zip(self.found.units, parts, strict=False):
                 values.update([float(part.sum())][: 2 - len(values)])
-        elif len(pointwise) != len(rows) or not agree(
-            pointwise[-len(reference.anchored) :], reference.pointwise[reference.anchored]
-        ):
+        elif not reference.keeps_meaning(rows, pointwise, size):
             raise dependent_rows(program, PURPOSE)
         self.table.require_same_constants(program, reference.rows, plan.program, rows)
 

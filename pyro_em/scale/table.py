@@ -63,6 +63,13 @@ class Table:
         """Whether one process has all the data, and may as well join it."""
         return self.ranks.size == 1 and not self.ragged and self.source.rest is None and self.size <= sources.HELD_BYTES
 
+    @property
+    def can_keep(self) -> bool:
+        """Whether this rank's rows are few, or in memory as it is."""
+        return (
+            not (self.source.streamed or self.source.mapped) or self.counts[self.ranks.rank].size <= sources.HELD_BYTES
+        )
+
     def whole(self) -> Program:
         """The model read on all this process's rows."""
         (chunk,) = self.source.chunks(self.rows + 1) if self.rows > len(self.sample) else (self.sample,)

@@ -18,16 +18,18 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as td
-from timing import header, line
-from workloads import Workload
+from timing import header, line, ms
+from workloads import Workload, simulate
 
 import pyro_em
+from pyro_em.em.loop import Climbs
 from pyro_em.scale import chunks
 
 COLUMNS, STATES, BLOCK = 10, 8, 500_000
 RNG = np.random.default_rng(0)
 CENTRES = RNG.normal(size=(STATES, COLUMNS)) * 3 / COLUMNS**0.5
 MODEL = Workload("diag", None, CENTRES + 0.3 * RNG.normal(size=CENTRES.shape)).model()
+SHARDED = {"diag": (8_000_000, 10, 8), "full": (2_000_000, 16, 16)}
 QUIET = {"seed": 0, "progress": False}
 
 
@@ -51,7 +53,7 @@ def opened(path):
 def counted(x, **options):
     """A fit, and how many times it read the rows, whatever for."""
     rows, read = [], chunks._read
-    chunks._read = lambda column, some: rows.append(len(some)) or read(column, some)
+    chunks._read = lambda *args: rows.append(len(args[1])) or read(*args)
     try:
         return pyro_em.fit(MODEL, x, **QUIET, **options), sum(rows) / len(x)
     finally:
@@ -111,35 +113,44 @@ def online(rows=10_000_000, size=10_000):
             line(order, f"{passes:.0f} passes", f"{few:.0f} passes", f"{far:.2f} standard errors", f"{more:.0f} passes")
 
 
-def rank(number, size, store, rows):
-    """Whole fits, with their default search, by turns on one rank and on all."""
-    number, size, rows = int(number), int(size), int(rows)
+def rank(number, store, kind, *sizes):
+    """Whole fits, with their default search, by turns on one rank and on both."""
+    number, work = int(number), simulate(kind, *map(int, sizes))
     torch.set_num_threads(1)
-    td.init_process_group("gloo", store=td.FileStore(store, size), rank=number, world_size=size)
-    whole = np.concatenate([draw(first, first + BLOCK, rows) for first in range(0, rows, BLOCK)])
-    shard, sent, reduce = np.array_split(whole, size)[number], [], td.all_reduce
+    td.init_process_group("gloo", store=td.FileStore(store, 2), rank=number, world_size=2)
+    model, shard, sent, reduce = work.model(), np.array_split(work.x, 2)[number], [], td.all_reduce
     td.all_reduce = lambda buffer: sent.append(buffer.nbytes) or reduce(buffer)
-    pyro_em.fit(MODEL, whole[:500], **QUIET, tol=100)
-    times = {False: [], True: []}
+    pyro_em.fit(model, work.x[:5000], starts=1, tol=1e9, **QUIET)
+    times, rounds, advance = {False: [], True: []}, [], Climbs.advance
+
+    def timed(self, climbs):
+        began = time.perf_counter()
+        advance(self, climbs)
+        rounds.append((time.perf_counter() - began) / len(climbs))
+
+    Climbs.advance = timed
     for distributed in [False, True] * 3:
         td.barrier()
         began = time.perf_counter()
         if distributed or not number:
-            fit = pyro_em.fit(MODEL, shard if distributed else whole, distributed=distributed, **QUIET)
-            times[distributed].append((time.perf_counter() - began, len(fit.history) - 1, fit.log_likelihood))
+            fit = pyro_em.fit(model, shard if distributed else work.x, distributed=distributed, **QUIET)
+            times[distributed].append((time.perf_counter() - began, statistics.median(rounds[-8:]), fit.log_likelihood))
+            del fit
     print(json.dumps([list(times.values()), min(sent)]))
     td.destroy_process_group()
 
 
-def ranks(rows=8_000_000):
-    header("Rows", "One process of one thread", "Two ranks of one thread", "Ratio", "All-reduce for one start")
-    with tempfile.TemporaryDirectory() as folder:
-        both = [process("rank", number, 2, Path(folder, "store"), rows) for number in range(2)]
-        ((alone, together), sent), _ = (json.loads(each.communicate()[0]) for each in both)
-    assert abs(alone[0][2] - together[0][2]) < 1e-4
-    one, two = (statistics.median(run[0] for run in runs) for runs in (alone, together))
-    cells = f"{one:.1f} s, {alone[0][1]} steps", f"{two:.1f} s, {together[0][1]} steps"
-    line(f"{int(rows):,}", *cells, f"{one / two:.2f}×", f"{sent:,} bytes")
+def ranks(*kinds):
+    header("Mixture", "`fit`: one process, two ranks", "A step: one process, two ranks", "All-reduce for one start")
+    for kind in kinds or SHARDED:
+        rows, columns, states = SHARDED[kind]
+        with tempfile.TemporaryDirectory() as folder:
+            both = [process("rank", number, Path(folder, "store"), kind, *SHARDED[kind]) for number in range(2)]
+            ((alone, together), sent), _ = (json.loads(each.communicate()[0]) for each in both)
+        assert abs(alone[0][2] - together[0][2]) < 1e-4
+        pairs = [[statistics.median(run[column] for run in runs) for runs in (alone, together)] for column in (0, 1)]
+        cells = [f"{ms(one)}, {ms(two)}: {one / two:.2f}×" for one, two in pairs]
+        line(f"{rows:,} × {columns}, {states} {kind}", *cells, f"{sent:,} bytes")
 
 
 def main():

@@ -85,7 +85,7 @@ def test_initial_values_from_the_data_reach_the_same_maximum(small, on_disk):
 
 def test_no_more_than_a_chunk_is_read_at_once(small, on_disk, monkeypatch):
     sizes, read = [], chunks._read
-    monkeypatch.setattr(chunks, "_read", lambda column, rows: sizes.append(len(rows)) or read(column, rows))
+    monkeypatch.setattr(chunks, "_read", lambda *args: sizes.append(len(args[1])) or read(*args))
     fit(mixture, on_disk(data(mixture)[0]), **STEPS)
     assert max(sizes) == 512
 
