@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,12 +13,16 @@ from torch import Tensor
 from . import result, storage
 from .analysis import conversion, printing
 from .analysis.uncertainty import Uncertainty
+from .data import convert
 from .estimate import Estimate
+from .program import isolated
+from .program.loading import require_rows_alone
 from .ranks import Ranks
 from .result import Fit, Keywords
-from .scale import Stream, Table
-from .scale.chunks import items_of
+from .scale import Source, Stream, Table
+from .scale.chunks import Chunk, items_of, mapped, size_of
 from .scale.sources import is_too_large
+from .scale.survey import CHUNK_BYTES
 
 _NOT_HELD = "this needs all the training data in memory, and the fit was made a part at a time"
 
@@ -71,7 +76,7 @@ class ScaledFit(Fit):
         if self._table is not None and not self._table.counts[self._table.ranks.rank].rows:
             return 0.0
         rows, weights = self.score(pointwise=True), self._table and self._table.source.weights
-        weights = torch.ones(()) if weights is None else torch.as_tensor(weights)
+        weights = torch.ones(()) if weights is None else convert(weights)
         return float(torch.where(weights > 0, weights * rows, 0).sum())
 
     @functools.cached_property
@@ -83,6 +88,9 @@ class ScaledFit(Fit):
         return math.log(self._extent.sample_size) * self.num_params - 2 * self.log_likelihood
 
     def score(self, *args: Any, pointwise: bool = False, model_kwargs: Keywords = None) -> Any:
+        if is_too_large(args):
+            rows = torch.cat(self._by_chunks("score", args, model_kwargs, pointwise=True))
+            return rows if pointwise else float(rows.sum())
         if args or model_kwargs is not None:
             return self._on("score", args, model_kwargs, pointwise=pointwise)
         if not pointwise:
@@ -98,7 +106,11 @@ class ScaledFit(Fit):
         return self._on("filtered", args, model_kwargs, **options)
 
     def predict(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
-        return self._on("predict", args, model_kwargs, **options)
+        stream = self._stream if not args and model_kwargs is None else None
+        if not is_too_large(args) and not (stream and stream.source.rest is None and stream.reference.anchors):
+            return self._on("predict", args, model_kwargs, **options)
+        found = self._by_chunks("predict", args, model_kwargs, **options)
+        return {name: torch.cat([some[name] for some in found]) for name in (found[0] if found else ())}
 
     def sample(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:  # type: ignore[override]
         return self._on("sample", args, model_kwargs, **options)
@@ -124,6 +136,33 @@ class ScaledFit(Fit):
         elif kwargs is None and self._extent.keywords_have_rows:
             raise ValueError("the fit had rows in `model_kwargs` too, and has not kept them; pass those as well")
         return getattr(self._sampled, method)(*first, *args, model_kwargs=kwargs, **options)
+
+    def _by_chunks(self, method: str, args: tuple, kwargs: Keywords, **options: Any) -> list:
+        """A method's tensors for each chunk of a memory map, or with none of the training data."""
+        if args:
+            program = self._sampled._estimate.program
+            with isolated(0):
+                require_rows_alone(program, "answering a part at a time")
+            kwargs = program.call.kwargs if kwargs is None and not self._extent.keywords_have_rows else kwargs
+            source = Source(args, kwargs or {}, None, None, torch.get_default_dtype())
+            source.schema = dict(program.reading.schema)
+            rows, source.cut, _ = source.propose()
+            pairs = ((chunk, chunk) for chunk in source.chunks(max(CHUNK_BYTES * rows // size_of(items_of(args)), 1)))
+        else:
+            assert self._stream is not None
+            source, reference = self._stream.source, self._stream.reference
+            pairs = ((chunk, reference.anchor(chunk)) for chunk in source.chunks(reference.chunk_rows()))
+
+        def answer(chunk: Chunk, given: Chunk) -> Any:
+            def own(value: Tensor) -> Tensor:
+                if value.shape[:1] != (len(given),):
+                    raise ValueError(f"{_NOT_HELD}, as its rows are not the first dimension. Pass a slice of the data.")
+                return value[: len(chunk)]
+
+            args, kwargs = given.arguments(source.objects)
+            return mapped(own, getattr(self._sampled, method)(*args, model_kwargs=kwargs, **options))
+
+        return list(starmap(answer, pairs))
 
     def _has_row_arguments(self) -> bool:
         return any(isinstance(item, Tensor) for item in items_of(self._sampled._estimate.program.call.args))

@@ -124,7 +124,7 @@ def dependent_rows(program: Program, purpose: str) -> DataError:
     observed = [site.name for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
     return DataError(
         site_reducing_rows(program, None, or_order=True) or observed[-1],
-        "its density for one row depends on the other rows or on the row's position, as after `x - x.mean()`, "
+        "its density for one row depends on the other rows, their number or its position, as after `x - x.mean()`, "
         f"`x.roll(1)` or `torch.arange(len(x))`, so {purpose} would change the model. Compute such columns and "
         "summaries once, outside the model, and pass them in.",
     )

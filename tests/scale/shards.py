@@ -67,7 +67,7 @@ def em(rank, size, folder):
     found["online"] = summary(fit(cases.counts, batch_size=200, starts=1, tol=1e-9, seed=0))
     whole = fit(cases.priors, seed=0, tol=1e-9)
     found["errors"] = whole.standard_errors
-    found["rows"] = len(whole.score(pointwise=True)), len(whole.predict()["z"]) if len(x) else 0
+    found["rows"] = len(whole.score(pointwise=True)), len(whole.posterior()["z"].probs) if len(x) else 0
 
     calls, reduce = [], td.all_reduce
     td.all_reduce = lambda buffer: calls.append(buffer.nbytes) or reduce(buffer)

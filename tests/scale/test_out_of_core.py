@@ -151,7 +151,8 @@ def test_series_of_different_lengths(model):
     assert_same(fit(model, batches=groups, **STEPS), fit(together, *groups, **STEPS))
 
 
-def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path):
+def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path, monkeypatch):
+    monkeypatch.setattr("pyro_em.scaled.CHUNK_BYTES", 2**13)
     for model in mixture, counts:
         arrays = data(model)
         expected = fit(model, *arrays, seed=0)
@@ -161,6 +162,10 @@ def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path):
         assert found.score(*few) == pytest.approx(expected.score(*few), abs=1e-4)
         assert torch.allclose(found.posterior(*few)["z"].probs, expected.posterior(*few)["z"].probs, atol=1e-4)
         assert torch.equal(found.predict(*few)["z"], expected.predict(*few)["z"])
+        assert torch.equal(found.predict()["z"], expected.predict()["z"])
+        backwards = [on_disk(array[::-1]) for array in arrays]
+        assert torch.equal(found.predict(*backwards)["z"], expected.predict()["z"].flip(0))
+        assert found.score(*backwards) == pytest.approx(found.log_likelihood, abs=1e-8)
         assert largest_difference(found.standard_errors, expected.standard_errors) < 1e-5
         assert f"{expected.log_likelihood:.3f}, 1500 rows" in str(found)
     drawn, wanted = found.to_arviz(50), expected.to_arviz(50)
@@ -171,12 +176,13 @@ def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path):
     loaded = pyro_em.load(tmp_path / "fit.pt", counts)
     assert (str(loaded), loaded.bic, loaded.score(*few)) == (str(found), found.bic, found.score(*few))
     refused = [
-        *(getattr(each, name) for each in (found, loaded) for name in ("posterior", "predict", "sample", "bound")),
+        *(getattr(each, name) for each in (found, loaded) for name in ("posterior", "sample", "bound")),
         lambda: found.icl,
         lambda: found.errors("sandwich"),
         lambda: found.to_arviz(method="bootstrap"),
         lambda: pyro_em.compare({"one": found, "two": expected}),
         lambda: loaded.standard_errors,
+        loaded.predict,
         lambda: loaded.score(pointwise=True),
     ]
     for call in refused:
