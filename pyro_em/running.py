@@ -22,6 +22,7 @@ from .program.loading import require_separate_rows
 from .result import Fit
 from .scale import Stream, Table
 from .scale.chunks import Slot, items_of
+from .scale.once import fit_once
 from .scale.sources import HELD_BYTES
 from .scaled import ScaledFit
 
@@ -72,7 +73,7 @@ class Job:
         if table.source.rest is None:
             outcome = search(stream.plan, options, stream, self.checkpoint)
         elif self.checkpoint is None:
-            outcome = stream.fit_once(options)
+            outcome = fit_once(stream, options)
         else:
             raise ValueError("a stream that can be read only once cannot be resumed, so it takes no `checkpoint`")
         return ScaledFit(_written(describe(outcome)), table, stream)

@@ -18,14 +18,17 @@ from ..posteriors import Cells
 from ..progress import Progress
 from .loop import Line
 
-_DECAY, _DELAY = 0.6, 4  # γ is about (step / delay) ** -decay
+_DECAY = 0.6  # γ is about (step / delay) ** -decay
+# Where the iterates are averaged, their noise does little harm, and long steps get through a slow crawl.
+_DELAY, _DELAY_IF_AVERAGED, _LEAST_MEMORY = 2, 200, 0.25
 _ROWS_AN_ENTRY = 10  # the running statistics remember at least this many rows for each entry of θ
 
 
 class Stepwise:
     """The running statistics. They begin empty: until they have filled, the start holds the rest of the weight."""
 
-    def __init__(self, start: Tensor, steps: int = 0) -> None:
+    def __init__(self, start: Tensor, steps: int = 0, delay: int = _DELAY) -> None:
+        self._delay = delay
         self.steps, self._start, self._unfilled = steps, start, 1.0
         self._statistics: dict[Cells, Statistics] = {}  # for one row
         self._curvature: Tensor | None = None
@@ -33,7 +36,7 @@ class Stepwise:
     def update(self, batch: Pooled, theta: Tensor, statistics: Mapping[Cells, Statistics]) -> Tensor:
         """The next θ, from a minibatch's statistics at this one."""
         self.steps += 1
-        memory = max(_ROWS_AN_ENTRY * batch.size / batch.seen, (self.steps / _DELAY) ** _DECAY, 1.0)
+        memory = max(_ROWS_AN_ENTRY * batch.size / batch.seen, (self.steps / self._delay) ** _DECAY, _LEAST_MEMORY)
         rate = 1 / (1 + memory)
         self._unfilled *= 1 - rate
         share = rate / (1 - self._unfilled)
@@ -70,7 +73,7 @@ class Average:
         """Note a minibatch's statistics, and the θ that they led to."""
         # Early iterates are still on their way, yet weights that rise faster would waste the early rows.
         self._steps += 1
-        self._mass += (weight := batch.seen * math.sqrt(self._steps))
+        self._mass += (weight := batch.seen * self._steps)
         share, first = weight / self._mass, batch.size - batch.numeric.packing.size
         self._statistics = added(scaled(self._statistics, 1 - share), scaled(statistics, share / batch.rows))
         self._theta = torch.cat([theta[:, :first], self._theta[:, first:].lerp(theta[:, first:], share)], 1)
@@ -88,7 +91,7 @@ def online(
     batches: Iterable[Pooled], theta: Tensor, progress: Progress, lines: list[list[Line]]
 ) -> tuple[Tensor, bool]:
     """Where these minibatches lead, and whether Ctrl-C cut them short. Each start's steps are added to its `lines`."""
-    stepwise, average, interrupted = Stepwise(theta), Average(theta), False
+    stepwise, average, interrupted = Stepwise(theta, 0, _DELAY_IF_AVERAGED), Average(theta), False
     try:
         for batch in batches:
             totals, statistics = batch.sums(theta)

@@ -2,17 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from itertools import groupby, islice
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ..em import search, subset
-from ..em.loop import Line
-from ..em.stepwise import online
+from ..em import subset
 from ..kernels import threads
-from ..method import Options, Outcome
 from ..planning import Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.devices import on_device
@@ -51,7 +47,8 @@ class Stream:
         rows = self.reference.anchor(chunk)
         return self.reference.plan_on(rows), len(rows) - len(chunk)
 
-    def _piece(self, chunk: Chunk) -> Piece:
+    def piece(self, chunk: Chunk) -> Piece:
+        """The chunk, planned."""
         return self._matched(*self._plan_on(chunk))
 
     def _matched(self, plan: Plan, anchors: int) -> Piece:
@@ -69,7 +66,7 @@ class Stream:
         return self.source.chunks(self.reference.chunk_rows())
 
     def _pieces(self) -> Iterable[Piece]:
-        return map(self._piece, self._chunks()) if self._kept is None else self._kept
+        return map(self.piece, self._chunks()) if self._kept is None else self._kept
 
     def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
         """The log-likelihood of each of this process's rows."""
@@ -101,7 +98,7 @@ class Stream:
             pieces: list[Piece] = []
 
             def prepare() -> Tensor:
-                pieces.extend(map(self._piece, next(shares, ())))  # noqa: B023
+                pieces.extend(map(self.piece, next(shares, ())))  # noqa: B023
                 return torch.tensor([sum(piece.rows for piece in pieces)], dtype=torch.float64)  # noqa: B023
 
             if seen := int(self.ranks.total(prepare, 1)):
@@ -121,28 +118,3 @@ class Stream:
         for turn in range(count):
             places = ((stripes * count + (shifts + turn) % count)[:, None] * run + torch.arange(run)).flatten()
             yield [batch.read(places[places < rows])] if places[0] < rows else []
-
-    def fit_once(self, options: Options) -> Outcome:
-        """For a stream that cannot be read again: a search on its head, then online EM through all of it."""
-        start = search(self.plan, replace(options, batch_size=None, max_steps=40, tol=0.1), self)
-        lines: list[Line] = []
-        head, self.rows = self.rows, 0
-        self.measure = math.nan
-
-        def batches() -> Iterator[Pooled]:
-            for chunk in self.source.chunks(None if self.table.ragged else options.batch_size, to_the_end=True):
-                pieces = [self._piece(chunk)]
-                self.rows += (seen := pieces[0].rows)
-                yield Pooled(self.reference.plan, pieces.__iter__, self.by_row, max(self.rows, head), self.ranks, seen)
-
-        with torch.no_grad(), threads.borrowed(), Progress("Online EM", options.progress) as progress:
-            some = islice(batches(), 0 if start.interrupted else options.max_steps)
-            theta, interrupted = online(some, self.plan.encode(start.params), progress, [lines])
-        status = f"stopped after {len(lines)} steps on minibatches, in one pass over a stream that cannot be read again"
-        history = {name: [getattr(line, field) for line in lines] for name, field in _COLUMNS.items()}
-        params = {name: value[0] for name, value in self.plan.decode(theta).items()}
-        notes = [note for note in start.warnings if start.status not in note]
-        return Outcome(params, False, status, lambda: history, notes, interrupted or start.interrupted)
-
-
-_COLUMNS = {"objective": "objective", "log_likelihood": "log_likelihood", "elbo": "bound"}

@@ -20,7 +20,7 @@ from cases import (
     shrink,
 )
 
-from pyro_em import ExactEM, IntractableError, fit
+from pyro_em import ExactEM, FitWarning, IntractableError, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fit did not converge")
 
@@ -72,6 +72,8 @@ def test_a_generator_gets_one_pass(monkeypatch, tmp_path):
     assert not found.converged and "not computed, 20000 rows" in str(found)
     with pytest.raises(ValueError, match="a part at a time"):
         found.log_likelihood  # noqa: B018
+    with pytest.warns(FitWarning, match="Shuffle the rows"):
+        fit(priors, batches=iter(parts([np.sort(y)], 40)), batch_size=5000)
     with pytest.raises(ValueError, match="cannot be resumed"):
         fit(priors, batches=iter(parts([y], 40)), batch_size=250, checkpoint=tmp_path / "fit.pt")
 
