@@ -105,7 +105,10 @@ class Job:
 
         self._keep_with(describe)
         outcome = train(program, "vae", options, self.checkpoint, Shard(own, weights, ranks, rows))
-        return ScaledFit(_written(describe(outcome)), table)
+        estimate = _written(describe(outcome))
+        if estimate.plan is not None and not outcome.interrupted:  # it is cheap, and one rank alone may ask for it
+            estimate.outcome = replace(outcome, log_likelihood=ScaledFit(estimate, table).log_likelihood)
+        return ScaledFit(estimate, table)
 
     def _keep_with(self, describe: Callable[[Outcome], Estimate]) -> None:
         if self.checkpoint is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import starmap
@@ -204,9 +205,9 @@ class ScaledFit(Fit):
         self._sampled.save(path)
 
     def _printed(self, how: Callable[..., str]) -> str:
-        estimate, known = self._sampled._estimate, self._estimate.outcome.log_likelihood
-        text = how(estimate, math.nan if known is None else known, self.num_params)
-        text = text.replace(f", {estimate.program.rows} rows,", f", {self._extent.rows} rows,", 1)
+        known = vars(self).get("log_likelihood", self._estimate.outcome.log_likelihood)
+        text = how(self._sampled._estimate, math.nan if known is None else known, self.num_params)
+        text = re.sub(r", \d+ (rows|series)( of [a-z ]*\d+ steps)?,", rf", {self._extent.rows} \1,", text, count=1)
         return text.replace("log-likelihood nan", "log-likelihood not computed", 1)
 
     def __repr__(self) -> str:

@@ -104,6 +104,7 @@ class ExactEM:
                     f"the latent {latent!r} lies outside a subsampled plate whose sites depend on it, so a minibatch "
                     "misstates its posterior. Give the model all of that plate's data."
                 )
+            self._may_subsample = False  # until the model does something else
             theta, expectation = self._theta, plan.expect(self._theta)
             objective = float(expectation.objective)
             if not math.isfinite(objective):

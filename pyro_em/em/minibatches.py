@@ -47,7 +47,7 @@ class Held:
 
     def minibatches(self, size: int) -> Iterator[Pooled]:
         plan, rows = self.plan, self.plan.program.rows
-        if size >= rows > 1:
+        if size >= rows:
             return
         anchors = anchors_of(plan)
         by_plate, by_row = self._way(anchors, size)
@@ -72,7 +72,7 @@ class Held:
         program, (params, whole) = self.plan.program, probe(self.plan)
         some = torch.randperm(program.rows)[: min(program.rows // 2, 61)]
         rows, runs = torch.cat([some, anchors]), False
-        for by_plate in (False, True) if program.row_plate is not None and program.rows > 1 else ():
+        for by_plate in (False, True) if program.row_plate is not None else ():
             with suppress(RuntimeError, ValueError, IndexError):
                 part = self._plan_on(some, torch.ones(len(some)), anchors, by_plate)
                 found = part.pointwise(params)[0] * (len(rows) / program.rows if by_plate else 1)

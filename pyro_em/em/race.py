@@ -86,6 +86,7 @@ def state_of(race: Race) -> dict[str, Any]:
         "racing": [climb.lane for climb in race.climbs],
         "own": race.own.lane,
         "in_order": race.in_order,
+        "free": sorted(race.plan.program.free),
         "taken": race.rule.taken,
         "batch": race.batch.state(),
     }
@@ -98,7 +99,8 @@ def resumed(plan: Plan, state: Mapping[str, Any], rule: Rule, horizon: float, op
         "the checkpoint holds a fit of another model, or of other data, weights or fixed values. "
         "Delete it to start afresh, or give another file's name."
     )
-    if shapes != {name: item.value.shape for name, item in plan.program.parameters.items()}:
+    ours = {name: item.value.shape for name, item in plan.program.parameters.items()}
+    if shapes != ours or state["free"] != sorted(plan.program.free):
         raise other
     theta = state["theta"]
     same_layout = theta.shape[1] == plan.size and all(

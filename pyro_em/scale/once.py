@@ -13,6 +13,7 @@ from ..em.loop import Line
 from ..em.stepwise import online
 from ..kernels import threads
 from ..method import Options, Outcome
+from ..planning.diagnosis import describe_collapsed
 from ..planning.pooled import Pooled
 from ..progress import Progress
 from .chunks import Chunk
@@ -43,7 +44,10 @@ def fit_once(stream: Stream, options: Options) -> Outcome:
     status = f"stopped after {len(lines)} steps on minibatches, in one pass over a stream that cannot be read again"
     history = {name: [getattr(line, field) for line in lines] for name, field in _COLUMNS.items()}
     params = {name: value[0] for name, value in stream.plan.decode(theta).items()}
-    notes = [note for note in start.warnings if start.status not in note]
+    notes = [
+        f"the fit is degenerate: the spread is held at its floor in {words}"
+        for words in describe_collapsed(stream.plan, theta)[:5]
+    ]
     if drift.is_large():
         notes.append(
             "the later rows of the stream differ from its head, so one pass of online EM may be far from the "

@@ -73,6 +73,8 @@ def test_a_file_that_is_not_this_fits_checkpoint_is_left_alone(path):
     for model, values in (mixture, x[1:]), (priors, x[:, 0]):
         with pytest.raises(ValueError, match="another model, or of other data"):
             fit(model, values, checkpoint=path)
+    with pytest.raises(ValueError, match="fixed values"):
+        fit(mixture, x, init=done, fixed="loc", checkpoint=path)
     assert path.read_bytes() == contents
     done.save(path)
     with pytest.raises(ValueError, match="not a checkpoint"):

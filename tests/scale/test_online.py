@@ -98,11 +98,7 @@ def test_rows_that_cannot_be_taken_apart_are_refused():
     with pytest.raises(ValueError, match="depends on the other rows"):
         fit(lambda y: priors(y - y.mean()), y, batch_size=100)
     with pytest.raises(ValueError, match="drop `batch_size`"):
-        fit(
-            lambda y: [pyro.sample("y", dist.Normal(pyro.param("loc", y[0]), 1.0).expand([1500]).to_event(1), obs=y)],
-            y,
-            batch_size=9,
-        )
+        fit(lambda: priors(torch.tensor(y)), batch_size=100)
 
 
 def stored():
