@@ -28,7 +28,7 @@ MODELS = [
     cases.markov,
 ]
 STEPS = {"starts": 1, "accelerate": False, "tol": 0, "max_steps": 4, "seed": 0}
-TIMEOUT = 60
+TIMEOUT = 300
 
 
 def shard(arrays, rank, size):

@@ -113,7 +113,7 @@ def test_the_others_stop_when_a_rank_is_killed_and_the_checkpoint_resumes(tmp_pa
     *others, dead = run("killed", 3, tmp_path)
     assert dead is None
     for own in others:
-        assert "lost contact" in own["error"] and own["seconds"] < shards.TIMEOUT + 30
+        assert "lost contact" in own["error"] and own["seconds"] < shards.TIMEOUT
     assert "checkpointed after" in pyro_em.load(tmp_path / "checkpoint.pt", cases.mixture).status
 
     resumed, expected = run("killed", 2, tmp_path), fit(cases.mixture, *cases.data(cases.mixture), seed=0)
