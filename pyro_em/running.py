@@ -63,11 +63,12 @@ class Job:
         if self.inference != "em":
             return self._by_parts_under_svi(table)
         stream = Stream(table, _sample_size, self.options.progress, self.device)
-        plan, options = stream.reference.plan, replace(self.options, weights=stream.reference.rows.weights)
+        options = self.options
 
         def describe(outcome: Outcome) -> Estimate:
+            plan, own = stream.reference.plan, replace(options, weights=stream.reference.rows.weights)
             extent = _extent(table, stream.rows, stream.measure)
-            return Estimate(plan.program, outcome, "em", options, {}, plan, extent=extent)
+            return Estimate(plan.program, outcome, "em", own, {}, plan, extent=extent)
 
         self._keep_with(describe)
         if table.source.rest is None:
@@ -76,6 +77,7 @@ class Job:
             outcome = fit_once(stream, options)
         else:
             raise ValueError("a stream that can be read only once cannot be resumed, so it takes no `checkpoint`")
+        stream, outcome = stream.settled(outcome, options)
         return ScaledFit(_written(describe(outcome)), table, stream)
 
     def _by_parts_under_svi(self, table: Table) -> Fit:

@@ -8,10 +8,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..planning import Plan, make_plan
+from ..planning import Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.independence import agree, probe
-from ..planning.pieces import Piece, Unmatched, anchors_of, same_numeric_cells
+from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like, same_numeric_cells
 from ..planning.pooled import Pooled
 from ..program.loading import dependent_rows, reread
 from ..ranks import Ranks
@@ -63,9 +63,10 @@ class Held:
         assert program.row_plate is not None
         rows, weights = torch.cat([rows, anchors]), torch.cat([weights, torch.zeros(len(anchors))])
         if not by_plate:
-            return make_plan(reread(program, program.take(rows)), weights)
+            return plan_like(self.plan, reread(program, program.take(rows)), weights)
         call = replace(program.call, subsamples={program.row_plate.name: rows})
-        return make_plan(reread(program, call), weights * len(rows) / program.rows)  # which undoes Pyro's scale
+        # Pyro scales a subsample, which the weights undo.
+        return plan_like(self.plan, reread(program, call), weights * len(rows) / program.rows)
 
     def _way(self, anchors: Tensor, size: int) -> tuple[bool, bool]:
         """Whether rows are chosen through the plate, rather than cut from the arguments; and `by_row`."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..planning import Plan, make_plan
-from ..planning.pieces import Piece, Unmatched, anchors_of
+from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like
 from ..planning.pooled import Pooled
 from ..program import Call, Program, Role, Site
 from ..program.casting import Casting
@@ -96,7 +96,7 @@ class Subsampled:
         return batch
 
     def _piece(self, program: Program, weights: Tensor | None, values: Mapping[str, Tensor]) -> Piece:
-        plan = make_plan(program, weights, self._general)
+        plan = plan_like(self.reference, program, weights, self._general)
         for self._by_row in (True,) if self._by_row else (False, True):  # noqa: B020
             with suppress(Unmatched):
                 return Piece(self.reference, plan, self._by_row)

@@ -7,19 +7,24 @@ in them, so a piece may hold its cells in any order, and lack some.
 import copy
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ..families import REGRESSION, Statistics
+from ..families import Statistics
 from ..families.base import AT_FLOOR
 from ..posteriors import Cells, gather
+from ..posteriors.affine import Affine
 from ..posteriors.terms import Part
+from ..program import Program
+from .build import make_plan
 from .closed import ClosedBlock
 from .cost import seconds_a_pass
 from .gradient_steps import Objective
 from .links import distinct, row_keys
 from .plan import Expectation, Plan
+from .quadrature import Quadrature
 
 BLOCK_SECONDS = 0.02  # of a pass, by `seconds_a_pass`; cost and memory grow together, so this bounds both
 MOST_ANCHORS = 8192
@@ -95,6 +100,13 @@ class Piece:
         return self._numeric.objective(found.statistics, limit)
 
 
+def plan_like(reference: Plan, program: Program, weights: Tensor | None, general: bool = False) -> Plan:
+    """A plan for other rows of the same model, on the reference's grid if that has one."""
+    if isinstance(reference, Quadrature):
+        return replace(reference.ladder, program=program, weights=weights, plans={}).plan(reference.level)
+    return make_plan(program, weights, general)
+
+
 def _whole(statistics: Statistics, starts: int) -> Statistics:
     return type(statistics)(*(part.expand(starts, *part.shape[1:]) for part in statistics))
 
@@ -142,8 +154,9 @@ def witnesses(plan: Plan) -> Tensor:
         axis = len(term.scope) + term.axes[term.plates.index(draft.plate)]
         cell = term.cell.movedim(axis, 0)
         found.append(distinct(cell.flatten())[0] // cell[0].numel())
-        if draft.family is REGRESSION and term.columns is not None:
-            columns = term.columns.movedim(axis, 0)
+        for columns in (term.blocks if isinstance(term, Affine) else [term.columns]) if "coef" in draft.entries else ():
+            assert columns is not None
+            columns = columns.movedim(axis, 0)
             found.append(columns.abs().reshape(len(columns), -1, columns.shape[-1]).amax(1).argmax(0))
     return torch.cat(found).unique()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..families import Moments, Quadratic, Statistics, Totals
 from ..families.base import EMPTY
 from ..families.forms import TINY
-from ..posteriors import Cells
+from ..posteriors import Cells, Posterior
 from ..ranks import Ranks
 from .numeric import NumericBlock
 from .passes import Passes
@@ -129,6 +129,9 @@ class Pooled(Plan):
         if self.numeric.newton.lengths is not None:
             metric[self.size - self.numeric.packing.size :] *= (self.program.rows / self.rows) ** 0.5
         return metric
+
+    def posterior_at(self, theta: Tensor) -> Posterior:
+        return self.reference.posterior_at(theta)
 
     def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
         raise ValueError("this needs a figure for each row at once, and the rows are not all in this process's memory")

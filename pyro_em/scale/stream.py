@@ -1,19 +1,23 @@
 """A table as a search sees it: a pooled plan, a subset for the starts, and minibatches."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ..em import subset
+from ..em import search, subset
 from ..kernels import threads
+from ..method import Options, Outcome
 from ..planning import Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.devices import on_device
 from ..planning.pieces import Piece, Unmatched
 from ..planning.pooled import Pooled
+from ..planning.quadrature import Quadrature
 from ..program import isolated
 from ..progress import Progress
 from . import sources
@@ -27,10 +31,13 @@ _STRIPES, _LONGEST_RUN = 256, 1024  # a minibatch from a file is a run of rows f
 class Stream:
     """Making one takes a pass. So does each E-step of `plan`, which plans each chunk again unless it can keep them."""
 
-    def __init__(self, table: Table, measure: Measure, progress: bool, device: torch.device | None = None) -> None:
+    def __init__(
+        self, table: Table, measure: Measure, progress: bool, device: torch.device | None, level: int | None = None
+    ) -> None:
         self.table, self.ranks, self.source, self.device = table, table.ranks, table.source, device
+        self._anew = functools.partial(Stream, table, measure, progress, device)
         with threads.borrowed(), Progress("Reading", progress and not self.ranks.rank, unit="rows") as shown:
-            self.reference, found, plans = survey(table, measure, shown)
+            self.reference, found, plans = survey(table, measure, shown, level)
         self.rows, self.measure, self.by_row = found.rows, found.measure, found.by_row
         if not found.measure:
             raise ValueError("every row is missing or has a weight of 0, so there is nothing to fit")
@@ -68,6 +75,19 @@ class Stream:
     def _pieces(self) -> Iterable[Piece]:
         return map(self.piece, self._chunks()) if self._kept is None else self._kept
 
+    def settled(self, outcome: Outcome, options: Options) -> tuple["Stream", Outcome]:
+        """As `em.search.settled`. The grid is judged on the reference's rows, and its error scaled up to all."""
+        stream = self
+        while isinstance(plan := stream.reference.plan, Quadrature) and not outcome.interrupted:
+            level = self.ranks.first(lambda: plan.accurate_at(outcome.params).level)  # noqa: B023
+            if level == plan.level or self.source.rest is not None:
+                plan.error = self.ranks.first(lambda: plan.error) * stream.rows / plan.program.rows
+                return stream, replace(outcome, status=f"{outcome.status}; by {plan.approximation}")
+            stream, steps = self._anew(level), options.max_steps if outcome.converged else options.max_steps and 0
+            again = replace(options, starts=1, batch_size=None, max_steps=steps)
+            outcome = search(stream.plan, again, stream, start=outcome.params)
+        return stream, outcome
+
     def pointwise(self, params: Mapping[str, Tensor]) -> Tensor:
         """The log-likelihood of each of this process's rows."""
         with isolated(0):
@@ -84,7 +104,7 @@ class Stream:
         if table.ragged or len(table.sample) == table.rows:
             return subset.small_plan(plan, self.reference.rows.weights)
         # The rows that a fit in memory would draw, unless they would take too much room.
-        states = max(int(site.num_states) for part in plan.parts for site in part.latents)
+        states = max((int(site.num_states) for site in plan.view.summed), default=1)
         steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
         size = max(max(subset._SUBSET, 256 * states) // steps, subset._FEWEST_SERIES)
         size = min(size, max(sources.HELD_BYTES * table.rows // table.size, len(table.sample)), table.rows)

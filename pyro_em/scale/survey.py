@@ -8,12 +8,21 @@ import torch
 from torch import Tensor
 
 from ..errors import DataError, IntractableError
-from ..families import REGRESSION
 from ..planning import Plan, make_plan, require_fittable
 from ..planning.cost import seconds_a_pass
 from ..planning.independence import agree, probe
 from ..planning.links import distinct
-from ..planning.pieces import BLOCK_SECONDS, MOST_ANCHORS, Piece, Unmatched, anchors_of, same_numeric_cells, witnesses
+from ..planning.pieces import (
+    BLOCK_SECONDS,
+    MOST_ANCHORS,
+    Piece,
+    Unmatched,
+    anchors_of,
+    plan_like,
+    same_numeric_cells,
+    witnesses,
+)
+from ..planning.quadrature import Quadrature
 from ..program import Program
 from ..program.loading import dependent_rows
 from ..progress import Progress
@@ -33,12 +42,15 @@ class Reference:
     one though it lacks a rater or a category, and their densities show whether the model has kept its meaning.
     """
 
-    def __init__(self, table: Table, extra: list[Chunk], general: bool, together: bool = True) -> None:
+    def __init__(self, table: Table, extra: list[Chunk], general: bool, level: int | None, together: bool = True):
         self.table, self.extra, self.general = table, extra, general
         self.rows = rows = joined([table.sample, *extra])
         program = table.agreed(rows) if together else table.read(rows)
         require_fittable(program)
-        self.plan = self._planned(program, rows)
+        with renumbered(rows):
+            plan = make_plan(program, _weights(program, rows), general)
+        self.plan = plan.ladder.plan(level) if isinstance(plan, Quadrature) and level is not None else plan
+        self.level = getattr(self.plan, "level", None)  # of the grid, on which all the chunks must agree
         self.params, self.pointwise = probe(self.plan)
         self.anchored = self.anchors = None
         if not table.ragged:
@@ -46,13 +58,7 @@ class Reference:
             self.anchors = rows[self.anchored].weightless()
         # Where no column holds codes and no cell follows the rows, there is nothing that a chunk could lack.
         plain = self.anchors is not None and len(self.anchors) <= 2 and not extra
-        self._bare = plain and not table.source.streamed and all(b.family is not REGRESSION for b in self.plan.blocks)
-
-    def _planned(self, program: Program, rows: Chunk) -> Plan:
-        if rows.weights is not None and rows.weights.shape != (program.rows,):
-            raise ValueError(f"`weights` has shape {tuple(rows.weights.shape)}, but the model has {program.rows} rows")
-        with renumbered(rows):
-            return make_plan(program, rows.weights, self.general)
+        self._bare = plain and not table.source.streamed and all("coef" not in b.links for b in self.plan.blocks)
 
     def anchor(self, chunk: Chunk) -> Chunk:
         """The chunk, and after it the anchors if it needs them."""
@@ -71,7 +77,9 @@ class Reference:
         return agree(again[:_FEW], pointwise[-_FEW:]) and self.keeps_meaning(few, again, _FEW)
 
     def plan_on(self, anchored: Chunk) -> Plan:
-        return self._planned(self.table.reread(self.plan.program, anchored), anchored)
+        program = self.table.reread(self.plan.program, anchored)
+        with renumbered(anchored):
+            return plan_like(self.plan, program, _weights(program, anchored), self.general)
 
     def chunk_rows(self) -> int | None:
         """How many rows to plan at once; None for a batch at a time."""
@@ -97,9 +105,11 @@ class Findings:
     units: list[set[float]] = field(default_factory=list)  # under `ragged`: the values that each part's density took
 
 
-def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Reference, Findings, list[Planned] | None]:
+def survey(
+    table: Table, measure: Measure, progress: Progress, level: int | None
+) -> tuple[Reference, Findings, list[Planned] | None]:
     """The reference; the findings of all the ranks together; and this rank's plans, if they are worth keeping."""
-    reference = Reference(table, [], general=False)
+    reference = Reference(table, [], False, level)
     if not all(agree(reference.pointwise, theirs) for theirs in table.ranks.share(lambda: reference.pointwise)):
         raise ValueError("the ranks give the same rows different densities: all must run the same model and constants")
     for turn in range(_MOST_ROUNDS + 1):
@@ -108,7 +118,7 @@ def survey(table: Table, measure: Measure, progress: Progress) -> tuple[Referenc
         extra = [*reference.extra, *(chunk for own in found for chunk in own.extra)]
         settled = all(own.settled for own in found)
         general = any(own.general for own in found) or (turn == _MOST_ROUNDS - 1 and not settled)
-        reference = Reference(table, extra, general)  # which also puts the random numbers back
+        reference = Reference(table, extra, general, reference.level)  # which also puts the random numbers back
         if settled:
             break
     _require_data_in_batches(reference, found)
@@ -137,7 +147,8 @@ class _Pass:
         added = [] if rows is None else [rows]
         self.found.extra += added
         self.found.general |= rows is None
-        self.reference = Reference(self.table, self.reference.extra + added, self.found.general, together=False)
+        old = self.reference
+        self.reference = Reference(self.table, old.extra + added, self.found.general, old.level, together=False)
 
     def _inspect(self, chunk: Chunk) -> None:
         reference, found = self.reference, self.found
@@ -182,6 +193,12 @@ class _Pass:
         elif not reference.keeps_meaning(rows, pointwise, size):
             raise dependent_rows(program, PURPOSE)
         self.table.require_same_constants(program, reference.rows, plan.program, rows)
+
+
+def _weights(program: Program, rows: Chunk) -> Tensor | None:
+    if rows.weights is not None and rows.weights.shape != (program.rows,):
+        raise ValueError(f"`weights` has shape {tuple(rows.weights.shape)}, but the model has {program.rows} rows")
+    return rows.weights
 
 
 def _require_data_in_batches(reference: Reference, found: list[Findings]) -> None:

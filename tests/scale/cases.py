@@ -91,6 +91,34 @@ def known_errors(y, error):
         pyro.sample("y", dist.Normal(loc[_class()], error), obs=y)
 
 
+def factors(x):
+    """A Gaussian latent."""
+    loading = pyro.param("loading", torch.full((x.shape[1],), 0.5))
+    noise = pyro.param("noise", torch.ones(x.shape[1]), constraint=POSITIVE)
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("x", dist.Normal(z[:, None] * loading, noise).to_event(1), obs=x)
+
+
+def abilities(answers):
+    """A latent on a grid, which the fit outgrows."""
+    ease = pyro.param("ease", torch.zeros(answers.shape[1]))
+    spread = pyro.param("spread", torch.tensor(0.2), constraint=POSITIVE)
+    with pyro.plate("rows", len(answers)):
+        z = pyro.sample("z", dist.Normal(0.0, 1.0))
+        pyro.sample("answers", dist.Bernoulli(logits=spread * z[:, None] + ease).to_event(1), obs=answers)
+
+
+def levels(series):
+    """A Gaussian chain."""
+    drift, noise = (pyro.param(name, torch.tensor(0.7), constraint=POSITIVE) for name in ("drift", "noise"))
+    with pyro.plate("series", len(series)):
+        level = 0.0
+        for t in pyro.markov(range(series.shape[1])):
+            level = pyro.sample(f"level_{t}", dist.Normal(level, drift))
+            pyro.sample(f"y_{t}", dist.Normal(level, noise), obs=series[:, t])
+
+
 def _chain():
     first = pyro.param("first", torch.tensor([0.5, 0.5]), constraint=SIMPLEX)
     move = pyro.param("move", torch.tensor([[0.7, 0.3], [0.3, 0.7]]), constraint=SIMPLEX)
@@ -137,6 +165,12 @@ def data(model, rows=ROWS):
         return (np.stack([y, 0.5 * y + x], 1),)
     if model is Network:
         return (np.tanh(np.sort(x)[:, None] * np.linspace(-2, 2, 8)) + 0.3 * rng.normal(size=(rows, 8)),)
+    if model is factors:
+        return (np.sort(x)[:, None] * np.array([1.0, 0.8, 1.5, 0.4]) + rng.normal(size=(rows, 4)),)
+    if model is abilities:
+        return (3 * np.sort(x)[:, None] + np.linspace(-1, 1, 8) > rng.logistic(size=(rows, 8)),)
+    if model is levels:
+        return (rng.normal(rng.normal(size=(rows // 5, 6)).cumsum(1), 0.5),)
     if model is raters:
         rater = np.sort(rng.integers(3, size=rows))
         rater[[701, 702, 703]] = 3

@@ -26,6 +26,7 @@ MODELS = [
     cases.counts,
     cases.hmm,
     cases.markov,
+    cases.factors,
 ]
 STEPS = {"starts": 1, "accelerate": False, "tol": 0, "max_steps": 4, "seed": 0}
 TIMEOUT = 300

@@ -7,8 +7,10 @@ import pytest
 import torch
 from cases import (
     POSITIVE,
+    abilities,
     counts,
     data,
+    factors,
     gammas,
     largest_difference,
     markov,
@@ -30,11 +32,12 @@ def standard_distance(params, full):
     return max(float(((value - params[name]).abs() / errors[name]).max()) for name, value in full.params.items())
 
 
-@pytest.mark.parametrize("model", [mixture, priors, raters, regression, gammas, counts, markov])
+@pytest.mark.parametrize("model", [mixture, priors, raters, regression, gammas, counts, markov, factors, abilities])
 def test_minibatches_and_then_full_passes_reach_the_same_maximum(model):
     arrays = data(model)
     found, full = (fit(model, *arrays, starts=1, tol=1e-9, seed=0, batch_size=size) for size in (150, None))
-    assert found.converged and "steps on minibatches" in found.status
+    assert found.converged
+    assert "steps on minibatches" in found.status or model is abilities  # whose status is that of its last grid
     assert largest_difference(found.params, full.params) < 1e-4
     assert found.history["objective"].iloc[-1] == pytest.approx(full.history["objective"].iloc[-1], abs=1e-7)
 
@@ -67,7 +70,7 @@ def test_a_generator_gets_one_pass(monkeypatch, tmp_path):
     full = fit(priors, y, seed=0)
     assert fit(priors, batches=iter(parts([y], 40)), batch_size=5000, seed=0).converged  # it fits in memory
     shrink(monkeypatch.setattr)
-    found = fit(priors, batches=iter(parts([y], 40)), batch_size=250, seed=0)
+    found = fit(priors, batches=iter(parts([y], 40)), batch_size=500, seed=0)
     assert standard_distance(found.params, full) < 3
     assert not found.converged and "not computed, 20000 rows" in str(found)
     with pytest.raises(ValueError, match="a part at a time"):

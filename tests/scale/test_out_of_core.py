@@ -7,12 +7,15 @@ import pyro.distributions as dist
 import pytest
 import torch
 from cases import (
+    abilities,
     counts,
     data,
+    factors,
     gammas,
     hmm,
     known_errors,
     largest_difference,
+    levels,
     markov,
     mixture,
     parts,
@@ -55,12 +58,20 @@ def assert_same(found, expected, within=1e-8):
     assert (found.num_params, found.bic) == (expected.num_params, pytest.approx(expected.bic))
 
 
-@pytest.mark.parametrize("model", [mixture, priors, raters, regression, gammas, counts, hmm, markov])
+@pytest.mark.parametrize("model", [mixture, priors, raters, regression, gammas, counts, hmm, markov, factors, levels])
 def test_each_step_on_a_memory_map_is_the_step_in_memory(model, small, on_disk):
     arrays = data(model)
     found, expected = fit(model, *map(on_disk, arrays), **STEPS), fit(model, *arrays, **STEPS)
     assert_same(found, expected)
     assert np.allclose(found.history, expected.history, 0, 1e-7, equal_nan=True)
+
+
+def test_all_the_chunks_move_to_a_finer_grid_together(small):
+    arrays = data(abilities, 300)
+    found, expected = fit(abilities, batches=parts(arrays, 3), starts=1), fit(abilities, *arrays, starts=1)
+    assert found._stream.reference.level > fit(abilities, *arrays, **STEPS | {"max_steps": 0})._estimate.plan.level
+    assert "by quadrature" in found.status and largest_difference(found.params, expected.params) < 1e-3
+    assert found.log_likelihood == pytest.approx(expected.log_likelihood, abs=5e-3)
 
 
 @pytest.mark.parametrize("most_anchors", [8192, 50])
@@ -224,6 +235,17 @@ def test_a_model_whose_meaning_would_change_is_refused(model, options, message, 
     for args, more in [((on_disk(y),), {}), ((), {"batches": parts([y], 3)})]:
         with pytest.raises((ValueError, IntractableError), match=message):
             fit(model, *args, **more, **options)
+
+
+def test_groups_that_may_straddle_the_batches_are_refused():
+    def model(group, y):
+        with pyro.plate("groups", 10):
+            effect = pyro.sample("effect", dist.Normal(0.0, pyro.param("sd", torch.tensor(1.0))))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect[group], 1.0), obs=y)
+
+    with pytest.raises(IntractableError, match="tied together"):
+        fit(model, batches=parts([np.arange(1500) % 10, *data(priors)], 3))
 
 
 def test_data_that_every_batch_would_count_again_is_refused():
