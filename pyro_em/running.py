@@ -85,11 +85,15 @@ class Job:
         from .variational.shards import Shard
 
         ranks, source = table.ranks, table.source
-        if table.ragged or ranks.size == 1 or self.inference != "vae" or any(ranks.share(lambda: source.streamed)):
+        if any(ranks.share(lambda: source.streamed)):
             raise ValueError(
-                f"inference={self.inference!r} takes `batches` only if they can be joined in memory ({HELD_BYTES:,} "
-                'bytes), and distributed=True is for "em" and "vae", on arrays whose first dimension is the rows. '
-                'Pass the data as arrays, or use inference="em".'
+                f"inference={self.inference!r} takes `batches` only in one process, and only if they can be joined "
+                f'into {HELD_BYTES // 2**20} MB. Pass the data as arrays, or use inference="em".'
+            )
+        if table.ragged or self.inference != "vae":
+            raise ValueError(
+                'distributed=True is for "em" and "vae". Under "vae" the shards must be arrays that differ only in '
+                "their first dimension, which runs over the rows of one plate."
             )
         program, sample = table.agreed(table.sample), table.sample
         chunk = ranks.own(lambda: next(source.chunks(table.rows + 1), None))

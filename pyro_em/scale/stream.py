@@ -1,10 +1,10 @@
 """A table as a search sees it: a pooled plan, a subset for the starts, and minibatches."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -129,12 +129,16 @@ class Stream:
         rows, source = self.table.counts[self.ranks.rank].rows, self.source
         if source.streamed or self.table.ragged or not rows:
             chunks = source.chunks(None if self.table.ragged else math.ceil(rows / count) or 1)
-            for _, some in groupby(chunks, lambda chunk: (int(chunk.places[0]) - source.start) * count // rows):
+            for _, some in itertools.groupby(
+                chunks, lambda chunk: (int(chunk.places[0]) - source.start) * count // rows
+            ):
                 yield some
             return
         (batch,), run = source.batches(), min(max(rows // count // _STRIPES, 1), _LONGEST_RUN)
         stripes = torch.arange(math.ceil(rows / run / count))
         shifts = torch.randint(count, stripes.shape)
-        for turn in range(count):
+        # Long strides spread each part of a stripe over the whole round, whose later minibatches weigh more.
+        stride = next(step for step in itertools.count(round(0.618 * count)) if math.gcd(step, count) == 1)
+        for turn in range(0, count * stride, stride):
             places = ((stripes * count + (shifts + turn) % count)[:, None] * run + torch.arange(run)).flatten()
             yield [batch.read(places[places < rows])] if places[0] < rows else []

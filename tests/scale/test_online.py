@@ -23,6 +23,7 @@ from cases import (
 )
 
 from pyro_em import ExactEM, FitWarning, IntractableError, fit
+from pyro_em.scale import stream
 
 pytestmark = pytest.mark.filterwarnings("ignore:the fit did not converge")
 
@@ -151,3 +152,14 @@ def test_a_minibatch_under_a_latent_that_ties_the_rows_is_refused():
 
     with pytest.raises(IntractableError, match="'z' lies outside a subsampled plate"):
         ExactEM(model).step(torch.randn(10))
+
+
+def test_every_stretch_of_a_round_has_its_share_of_a_sorted_file(monkeypatch, tmp_path):
+    shrink(monkeypatch.setattr, sample=True)
+    monkeypatch.setattr(stream, "_STRIPES", 3)
+    np.save(tmp_path / "y.npy", np.arange(10_000.0))
+    found = fit(priors, np.load(tmp_path / "y.npy", mmap_mode="r"), starts=1, max_steps=0)
+    rows = [chunk.places for (chunk,) in found._stream._shares(100)]
+    assert torch.equal(torch.cat(rows).sort().values, torch.arange(10_000))
+    for half in rows[:50], rows[50:]:
+        assert torch.histc(torch.cat(half).double(), 10, 0, 10_000).sub(500).abs().max() < 70

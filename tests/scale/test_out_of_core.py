@@ -66,6 +66,7 @@ def test_each_step_on_a_memory_map_is_the_step_in_memory(model, small, on_disk):
     assert np.allclose(found.history, expected.history, 0, 1e-7, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore:the spread")
 def test_all_the_chunks_move_to_a_finer_grid_together(small):
     arrays = data(abilities, 300)
     found, expected = fit(abilities, batches=parts(arrays, 3), starts=1), fit(abilities, *arrays, starts=1)
