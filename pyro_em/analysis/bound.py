@@ -108,7 +108,7 @@ def _answers_of(
 ) -> Iterator[list[Answers]]:
     if isinstance(guide, FittedGuide):
         with guide.approximation.on(program) as answers:
-            yield [Answers(answers.pair, {**answers.values, **estimate.params})]
+            yield [type(answers)(answers.pair, {**answers.values, **estimate.params})]
         return
     layout = Layout(program)
     with module_mode(False, program.call.model, guide):

@@ -53,7 +53,7 @@ class AmortizedGuide(nn.Module):
         self.heads: list[Head] = []
         self.coding: Coding | None = None
         self.table: nn.Parameter | None = None
-        self.built = False
+        self.built = self.direct = False  # the second: whether the features reach the output however many they are
         self.dropout = nn.Dropout(0.0)  # of the features; `fit` turns it on where the encoder could learn rows by heart
         self._reading: Reading | None = None
         self._roles: dict[str, str] = {}
@@ -62,7 +62,7 @@ class AmortizedGuide(nn.Module):
     def build(self, layout: Layout, amortize: bool = True) -> None:
         """Make the weights for this program. Unless `amortize`, each row gets numbers of its own instead."""
         heads = heads_of(Grid(layout, (site.name for site in layout.latents)))
-        local = any(head.row_axis is not None for head in heads)
+        local, self.direct = any(head.row_axis is not None for head in heads), not layout.network_weights
         self._assemble(heads, Coding.of(layout) if amortize and local else None, layout.rows)
 
     def _assemble(self, heads: list[Head], coding: Coding | None, rows: int) -> None:
@@ -83,7 +83,9 @@ class AmortizedGuide(nn.Module):
             last = self.encoder(torch.zeros(2, width, dtype=like.dtype)).flatten(1).shape[1]
         self.output = nn.Linear(last, size)
         # The exact posterior of many a model is linear in the features.
-        self.shortcut = nn.Linear(width, size, bias=False) if not self.custom and width <= WIDE else None
+        self.shortcut = (
+            nn.Linear(width, size, bias=False) if not self.custom and (self.direct or width <= WIDE) else None
+        )
         with torch.no_grad():
             for weight in (*self.output.parameters(), *(self.shortcut.parameters() if self.shortcut else ())):
                 weight.mul_(0.1)
@@ -182,6 +184,7 @@ class AmortizedGuide(nn.Module):
         return {
             "hidden": None if self.hidden is None else list(self.hidden),
             "custom": self.custom,
+            "direct": self.direct,
             "heads": [asdict(head) for head in self.heads],
             "coding": None if self.coding is None else asdict(self.coding),
             "rows": 0 if self.table is None else len(self.table),
@@ -192,7 +195,7 @@ class AmortizedGuide(nn.Module):
         coding = state["coding"]
         if coding is not None:
             coding = Coding(**{**coding, "sources": tuple(Source(**source) for source in coding["sources"])})
-        self.hidden = state["hidden"]
+        self.hidden, self.direct = state["hidden"], state["direct"]
         self._assemble(heads_from(state["heads"]), coding, state["rows"])
 
 

@@ -13,6 +13,7 @@ from ..errors import IntractableError
 from ..planning.tractable import require_whole_values as require_whole_values
 from ..program import MOST_STATES, Call, Plate, Program, Role, Site
 from ..program.modules import module_mode
+from ..program.sites import JOINT_NORMALS
 
 # Joint states of a guide's discrete latents that are still summed out; each costs a pass through the model.
 MOST_LISTED = 1024
@@ -45,7 +46,7 @@ class Layout:
         self.plates = sorted({plate for site in program.sites for plate in site.plates})
         self.latents = [site for site in program.sites if site.role in (Role.SUMMED, Role.INTEGRATED)]
         self.data = [site for site in program.sites if site.role is Role.OBSERVED and key_of(site) in self.unit_of]
-        for site in self.data:
+        for site in (site for site in self.data if not isinstance(site.distribution, JOINT_NORMALS)):
             require_whole_values(program, site)
 
     @cached_property

@@ -3,37 +3,42 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from pyro.distributions.hmm import HiddenMarkovModel
-from torch import Tensor
 
 from ..errors import IntractableError
-from ..method import Options
 from ..planning import make_plan
+from . import reach
 from .ascent import Schedule
-from .layout import Layout
+from .teaching import teach
 from .trainer import Trainer
+from .whole import WholePair
 
 TRIAL_STEPS = 300
 
 
-def searched_by_em(layout: Layout, options: Options) -> dict[str, Tensor] | None:
-    """The best point of EM's search, for a model with latents and an exact E-step: SVI cannot leave a poor optimum."""
-    program = layout.program
+def start_from_em(trainer: Trainer, guide: Any) -> bool:
+    """Go to the best point of EM's search, given latents and an exact E-step: SVI cannot leave a poor optimum."""
+    layout, program, options = trainer.pair.layout, trainer.pair.program, trainer.options
     latent = program.latents or any(isinstance(site.distribution, HiddenMarkovModel) for site in program.sites)
     if options.starts == 1 or options.max_steps == 0 or layout.network_weights or not latent or not program.free:
-        return None
+        return False
     from ..em import search
 
     try:
         plan = make_plan(program, options.weights, grid=0)
     except IntractableError:
-        return None
+        return False
     outcome = search(plan, replace(options, max_steps=None, tol=1e-4 * program.rows**0.5, accelerate=True))
     if outcome.interrupted:
         raise KeyboardInterrupt
-    return outcome.params
+    trainer.weights.set(outcome.params)
+    if options.guide is None and trainer.pair.sampled and not isinstance(trainer.pair, WholePair):
+        reach.centre_on_priors(trainer, guide)
+        teach(trainer, guide, plan.posterior(outcome.params).marginals())
+    return True
 
 
 def keep_best_start(trainer: Trainer, count: int, prepare: Callable[[], None]) -> None:

@@ -233,25 +233,23 @@ class _Training:
 
     def _start(self, far: bool) -> None:
         trainer, options = self.common, self.options
-        searched = starts.searched_by_em(self.layout, options)
-        if searched is not None:
-            trainer.weights.set(searched)
-            if options.guide is None and not isinstance(self.pair, WholePair):
-                reach.centre_on_priors(trainer, self.guide)
-        elif far and trainer.of_model and isinstance(self.guide, AmortizedGuide):
+        searched = starts.start_from_em(trainer, self.guide)
+        if not searched and far and trainer.of_model and isinstance(self.guide, AmortizedGuide):
             trainer.fit_model(10 * self._tol)
             reach.lift_scales(trainer, self.guide)
-        elif options.optim is None and options.max_steps != 0:
+        elif not searched and options.optim is None and options.max_steps != 0:
             trainer.fit_offsets(10 * self._tol)
 
         def prepare() -> None:
             # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.
             classes = self.pair.grid.guided and not self.layout.network_weights and options.optim is None
             chain = isinstance(self.pair, WholePair) and options.max_steps != 0
-            if trainer.of_guide and (classes or chain or searched is not None or trainer.by_turns):
-                trainer.fit_guide(2000 if searched is not None else 200, 10 * self._tol, 1)
+            if trainer.of_guide and searched and self.pair.sampled:
+                trainer.fit_guide(5000, self._tol, 4)  # the parameters are at their best, so the work is all here
+            elif trainer.of_guide and (classes or chain or searched or trainer.by_turns):
+                trainer.fit_guide(2000 if searched else 200, 10 * self._tol, 1)
 
-        if searched is None and (options.starts or 1) > 1 and options.max_steps != 0:
+        if not searched and (options.starts or 1) > 1 and options.max_steps != 0:
             starts.keep_best_start(trainer, options.starts or 1, prepare)
         else:
             prepare()

@@ -167,7 +167,7 @@ def test_svi_alone_finds_the_maximum_far_from_the_start(tmp_path):
     fit = vae(model, y, starts=1)
     bound = fit.bound()
     assert fit.converged and best - 0.2 < bound.elbo < best + 3 * bound.elbo_error + 1e-3
-    assert bound.log_likelihood == pytest.approx(best, abs=0.1)
+    assert bound.exact and bound.log_likelihood == pytest.approx(best, abs=0.1)
 
     fit.save(tmp_path / "fit.pt")
     loaded, other = pyro_em.load(tmp_path / "fit.pt", model), y[20:35].flip(0)
@@ -175,6 +175,7 @@ def test_svi_alone_finds_the_maximum_far_from_the_start(tmp_path):
     _, means, variances = dense(fit, other)
     assert (fit.posterior(other)["z_6"].mean - means["z_6"]).abs() < 0.2 * variances["z_6"].sqrt()
     assert fit.reconstruct()["y_9"].item() == pytest.approx(fit.predict()["z_9"].item())
+    assert fit.bound(guide=loaded.guide).elbo == pytest.approx(bound.elbo, abs=0.1)
 
 
 OTHERS = {
