@@ -18,8 +18,8 @@ from .probing import chunk_size
 from .terms import Terms, Total
 from .weights import Weights
 
-# A score is averaged over about this many draws of a row's latents, so that its noise is small.
-SCORED_DRAWS = 2000
+# A score is averaged over this many draws of a row's latents, so that its noise is small: with networks, and without.
+SCORED_DRAWS, CHEAP_DRAWS = 2000, 16_000
 CORRECTION = 0.1
 
 
@@ -141,16 +141,14 @@ class Judge:
         self.objective, self.owners = objective, pair.owners
         self.batches = list(batcher.chunks(chunk_size(pair), rows))
         count = pair.layout.rows if rows is None else len(rows)
-        self.draws = min(math.ceil(SCORED_DRAWS / count), 32) if pair.sampled else 1
-        self.seed, self._cheap = (
-            0,
-            bool(pair.sampled) and not pair.layout.network_weights and isinstance(objective, Elbo),
-        )
+        cheap = not pair.layout.network_weights and isinstance(objective, Elbo)
+        self.draws = min(math.ceil((CHEAP_DRAWS if cheap else SCORED_DRAWS) / count), 32) if pair.sampled else 1
+        self.seed = 0
 
     def afresh(self) -> "Judge":
-        """With other noise, since the best point was chosen to suit this noise, and more draws if they are cheap."""
+        """With other noise, since the best point was chosen to suit this noise."""
         other = copy.copy(self)
-        other.seed, other.draws = 1, self.draws * (8 if self._cheap else 1)
+        other.seed = 1
         return other
 
     def __call__(self) -> float:
