@@ -9,9 +9,9 @@ from torch.distributions import kl_divergence
 import pyro_em
 
 pytestmark = pytest.mark.usefixtures("float64")
-# The two factors are much alike, so the posterior is strongly correlated.
-LOADINGS = torch.tensor([[1.0, 0.9, 1.2, 0.5], [0.9, 1.1, 0.7, 0.8]], dtype=torch.float64)
-PRECISION = torch.eye(2) + LOADINGS @ LOADINGS.T
+# Two factors are much alike, so the posterior is strongly correlated. Two idle ones are too many for quadrature.
+LOADINGS = torch.tensor([[1.0, 0.9, 1.2, 0.5], [0.9, 1.1, 0.7, 0.8], [0.0] * 4, [0.0] * 4], dtype=torch.float64)
+PRECISION = torch.eye(4) + LOADINGS @ LOADINGS.T
 
 
 def mixture(x):
@@ -23,8 +23,8 @@ def mixture(x):
 
 def linear(x):
     with pyro.plate("rows", len(x)):
-        z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
-        # The clamp never acts, but it keeps any exact method away.
+        z = pyro.sample("z", dist.Normal(torch.zeros(4), 1.0).to_event(1))
+        # The clamp never acts, but it keeps the Gaussian E-step away.
         pyro.sample("x", dist.Normal((z @ LOADINGS).clamp(-99, 99), 1.0).to_event(1), obs=x)
 
 

@@ -68,7 +68,7 @@ def test_the_fitted_pair_works_with_pyros_tools():
 
 def test_a_linear_gaussian_posterior_is_learned():
     x = factor_scores()
-    fit, new = vae(factors, x), x[:20] + 0.1
+    fit, new = vae(factors, x, starts=1), x[:20] + 0.1
     loadings, noise = fit.params["loadings"], fit.params["noise"]
     covariance = torch.linalg.inv(torch.eye(2) + loadings / noise**2 @ loadings.T)
     mean = new.double() / noise**2 @ loadings.T @ covariance

@@ -20,7 +20,7 @@ def test_a_latent_far_from_its_initial_prior(inference):
             pyro.sample("x", dist.Normal(pyro.sample("z", prior), 5e4), obs=x)
 
     x = 1e6 + 2e5 * torch.randn(100).double()
-    fit = vae(model, x, inference=inference)
+    fit = vae(model, x, inference=inference, starts=1)
     found = dist.Normal(fit.params["mean"], (fit.params["sd"] ** 2 + 5e4**2).sqrt())
     assert fit.converged
     assert found.log_prob(x).sum() > dist.Normal(x.mean(), x.std(correction=0)).log_prob(x).sum() - 0.5
@@ -35,7 +35,7 @@ def test_an_intercept_far_from_the_data(centred):
             pyro.sample("x", dist.Normal(mean + effect[:, None], noise).expand(x.shape).to_event(1), obs=x)
 
     x = 1e6 + 2e5 * torch.randn(100, 1).double() + 5e4 * torch.randn(100, 4)
-    fit, within = vae(model, x, max_steps=5000), x.var(1).mean()
+    fit, within = vae(model, x, max_steps=5000, starts=1), x.var(1).mean()
     assert fit.params["mean"].item() == pytest.approx(x.mean().item(), rel=0.02)
     assert fit.params["noise"].item() == pytest.approx(within.sqrt().item(), rel=0.05)
     assert fit.params["sd"].item() == pytest.approx((x.mean(1).var(correction=0) - within / 4).sqrt().item(), rel=0.1)

@@ -58,7 +58,7 @@ def test_a_neural_decoder_on_data_far_from_unit_size():
             z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
             pyro.sample("x", dist.Normal(decoder(z), sd).to_event(1), obs=x)
 
-    assert vae(model, 170 + 7 * factor_scores(400)).params["sd"].item() == pytest.approx(7 * 0.7, rel=0.1)
+    assert vae(model, 170 + 7 * factor_scores(400), starts=1).params["sd"].item() == pytest.approx(7 * 0.7, rel=0.1)
 
 
 def test_minibatches_keep_the_weight_of_a_prior():
@@ -94,14 +94,21 @@ def test_the_default_start_leaves_a_saddle():
 
 
 def test_several_starts_without_an_exact_e_step():
+    def model(x):
+        factors(x)
+        pyro.deterministic("dropped", torch.nn.functional.dropout(pyro.param("noise")))  # a plan refuses dropout
+
     x = factor_scores()
-    fit = vae(factors, x, starts=2, max_steps=100, tol=0)
-    assert factor_log_likelihood(fit.params, x).sum() > factor_log_likelihood(vae(factors, x).params, x).sum() - 3
+    fit = vae(model, x, starts=2, max_steps=100, tol=0)
+    assert fit._estimate.plan is None
+    assert factor_log_likelihood(fit.params, x).sum() > em(factors, x).log_likelihood - 3
 
 
 def test_the_same_seed_gives_the_same_fit():
     x = factor_scores()
-    one, again, other = (vae(factors, x, max_steps=30, tol=0, seed=seed).params["noise"] for seed in (1, 1, 2))
+    one, again, other = (
+        vae(factors, x, max_steps=30, tol=0, starts=1, seed=seed).params["noise"] for seed in (1, 1, 2)
+    )
     assert torch.equal(one, again) and not torch.equal(one, other)
 
 
@@ -151,7 +158,7 @@ def test_a_guide_that_gives_a_parameter_a_distribution(kind):
             pyro.sample("x", dist.Normal(mean, 1.0), obs=x)
 
     x = 3 + torch.randn(25).double()
-    fit = vae(model, x, guide=kind(model), max_steps=400, tol=0)
+    fit = vae(model, x, guide=kind(model), max_steps=400, tol=0, starts=1)
     assert fit.params["mean"].item() == pytest.approx(x.mean().item() / 2, abs=0.05)
     assert fit.log_likelihood == pytest.approx(float(dist.Normal(fit.params["mean"], 1.0).log_prob(x).sum()))
 
@@ -217,7 +224,9 @@ def test_held_out_data_stop_the_fit_at_their_best(share):
 
 def test_kl_warmup_lets_the_guide_stray_at_first():
     x = factor_scores()
-    plain, warm = (vae(factors, x, max_steps=100, tol=0, kl_warmup=steps).bound().kl_prior for steps in (0, 5000))
+    plain, warm = (
+        vae(factors, x, max_steps=100, tol=0, starts=1, kl_warmup=steps).bound().kl_prior for steps in (0, 5000)
+    )
     assert warm > 1.5 * plain
 
 
@@ -273,7 +282,7 @@ def test_a_latent_that_rows_share():
 
     group = torch.arange(80) % 8
     y = (2 * torch.randn(8)[group] + torch.randn(80)).double()
-    fit = vae(model, group, y)
+    fit = vae(model, group, y, starts=1)
     covariance = torch.eye(80) + fit.params["spread"] ** 2 * (group[:, None] == group)
     exact = float(dist.MultivariateNormal(torch.zeros(80).double(), covariance).log_prob(y))
     assert fit.log_likelihood == pytest.approx(exact, abs=0.2) and fit.bound().elbo == pytest.approx(exact, abs=0.5)

@@ -21,7 +21,7 @@ def test_a_prior_made_like_integer_data():
             pyro.sample("x", dist.Bernoulli(logits=z @ weights).to_event(1), obs=x)
 
     x = bits(40)
-    whole, real = (vae(model, data, max_steps=10, tol=0) for data in (x.to(torch.uint8), x))
+    whole, real = (vae(model, data, max_steps=10, tol=0, starts=1) for data in (x.to(torch.uint8), x))
     torch.testing.assert_close(whole.params, real.params)
     torch.testing.assert_close(whole.sample(seed=0)["x"].double(), real.sample(seed=0)["x"].double())
 
@@ -39,7 +39,7 @@ def test_a_point_mass_cannot_stand_for_an_integral():
     x = factor_scores(20)
     with pytest.raises(pyro_em.IntractableError, match="'z' must be integrated out"):
         vae(factors, x, guide=AutoDelta(factors))
-    fit = vae(factors, x, guide=AutoNormal(factors), max_steps=2, tol=0)
+    fit = vae(factors, x, guide=AutoNormal(factors), max_steps=2, tol=0, starts=1)
     with pytest.raises(pyro_em.IntractableError, match="'z' must be integrated out"):
         fit.bound(guide=AutoDelta(factors))
 
