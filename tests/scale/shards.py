@@ -54,7 +54,7 @@ def em(rank, size, folder):
         return pyro_em.fit(model, *shard(cases.data(model), rank, size), distributed=True, **options)
 
     found = {}
-    for model in cases.mixture, cases.priors, cases.markov:
+    for model in cases.mixture, cases.priors, cases.hmm, cases.markov:
         found["default", model.__name__] = summary(fit(model, seed=rank))  # the first rank's seed decides
     cases.shrink(setattr, sample=True)
     for model in MODELS:
@@ -75,6 +75,7 @@ def em(rank, size, folder):
     fit(cases.mixture, **STEPS)
     td.all_reduce, found["calls"] = reduce, calls
 
+    found["far"] = summary(pyro_em.fit(cases.mixture, x + 1e7, distributed=True, **STEPS | {"max_steps": 1}))
     found["options"] = refusal(cases.mixture, x, max_steps=5 + rank)
     found["centred"] = refusal(lambda x: cases.mixture(x - x.mean(0)), x)
     x[-1:] = np.inf if rank == size - 1 else 0

@@ -48,7 +48,7 @@ def assert_same(summaries, expected, within=1e-8):
         assert summary["bic"] == pytest.approx(expected.bic)
 
 
-@pytest.mark.parametrize("model", [cases.mixture, cases.priors, cases.markov])
+@pytest.mark.parametrize("model", [cases.mixture, cases.priors, cases.hmm, cases.markov])
 def test_the_default_fit_is_that_of_one_process(found, model):
     assert_same([own["default", model.__name__] for own in found], fit(model, *cases.data(model), seed=0))
 
@@ -66,6 +66,12 @@ def test_weights_batches_and_minibatches(found):
         [own["online"] for own in found], fit(cases.counts, *cases.data(cases.counts), starts=1, tol=1e-9), 1e-5
     )
     assert "8 steps on minibatches" in found[0]["online"]["status"]
+
+
+@pytest.mark.filterwarnings("ignore:components")
+def test_a_long_step_keeps_its_digits(found):
+    expected = fit(cases.mixture, cases.data(cases.mixture)[0] + 1e7, **shards.STEPS | {"max_steps": 1})
+    assert_same([own["far"] for own in found], expected, 1e-7)
 
 
 def test_errors_are_for_all_the_data_and_rows_are_the_ranks_own(found):
