@@ -3,10 +3,12 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import storage
+from .errors import IntractableError
 from .estimate import Estimate
 from .method import Outcome
 from .ranks import Ranks
@@ -23,6 +25,7 @@ class CheckpointFile:
         self.path, self.inference, self.ranks = path, inference, ranks
         self.saved = ranks.first(self._read)
         self._due = 0.0
+        self._state: dict[str, Any] | None = None
 
     def _read(self) -> dict[str, Any] | None:
         if not storage.target_of(self.path).exists():
@@ -40,6 +43,16 @@ class CheckpointFile:
         if self.ranks.rank or (not last and time.perf_counter() < self._due):
             return
         began = time.perf_counter()
-        outcome, state = snapshot()
-        storage.save(self.describe(outcome), Path(self.path), state)
+        outcome, self._state = snapshot()
+        self.amend(outcome)
         self._due = began + (time.perf_counter() - began) / TIME_SHARE
+
+    def amend(self, outcome: Outcome) -> None:
+        """Write this fit, beside the state that was last offered."""
+        if self._state is None:
+            return
+        estimate = self.describe(outcome)
+        if estimate.known_plan is not None:
+            with suppress(IntractableError):  # `load` checks the file on a grid that is accurate at its values
+                estimate.known_plan = estimate.known_plan.accurate_at(outcome.params)
+        storage.save(estimate, Path(self.path), self._state)

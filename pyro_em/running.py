@@ -52,6 +52,7 @@ class Job:
             plan = on_device(make_plan(program, options.weights), self.device)
             outcome = search(plan, options, Held(plan, options.weights), self.checkpoint)
             plan, outcome = settled(plan, outcome, options)
+            self._keep_if_refined(plan, outcome)
         else:
             from .variational import train
 
@@ -78,6 +79,7 @@ class Job:
         else:
             raise ValueError("a stream that can be read only once cannot be resumed, so it takes no `checkpoint`")
         stream, outcome = stream.settled(outcome, options)
+        self._keep_if_refined(stream.reference.plan, outcome)
         return ScaledFit(_written(describe(outcome)), table, stream)
 
     def _by_parts_under_svi(self, table: Table) -> Fit:
@@ -115,6 +117,10 @@ class Job:
         if estimate.plan is not None and not outcome.interrupted:  # it is cheap, and one rank alone may ask for it
             estimate.outcome = replace(outcome, log_likelihood=ScaledFit(estimate, table).log_likelihood)
         return ScaledFit(estimate, table)
+
+    def _keep_if_refined(self, plan: Plan, outcome: Outcome) -> None:
+        if self.checkpoint is not None and plan.approximation and not outcome.interrupted:
+            self.checkpoint.amend(outcome)
 
     def _keep_with(self, describe: Callable[[Outcome], Estimate]) -> None:
         if self.checkpoint is not None:

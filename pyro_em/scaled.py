@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import starmap
@@ -206,9 +205,7 @@ class ScaledFit(Fit):
 
     def _printed(self, how: Callable[..., str]) -> str:
         known = vars(self).get("log_likelihood", self._estimate.outcome.log_likelihood)
-        text = how(self._sampled._estimate, math.nan if known is None else known, self.num_params)
-        text = re.sub(r", \d+ (rows|series)( of [a-z ]*\d+ steps)?,", rf", {self._extent.rows} \1,", text, count=1)
-        return text.replace("log-likelihood nan", "log-likelihood not computed", 1)
+        return how(self._sampled._estimate, known, self.num_params)
 
     def __repr__(self) -> str:
         return self._printed(printing.as_text)

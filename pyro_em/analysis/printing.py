@@ -15,18 +15,20 @@ _MOST_ENTRIES, _MOST_LINES = 12, 20
 _METHODS = {"em": "exact EM", "vae": "SVI", "variational_em": "variational EM"}
 
 
-def _heading(estimate: Estimate, log_likelihood: float, num_params: int) -> list[str]:
+def _heading(estimate: Estimate, log_likelihood: float | None, num_params: int) -> list[str]:
     model = estimate.program.call.model
     name = getattr(model, "__name__", type(model).__name__)
     approximate = " (an importance-sampling estimate)" * (estimate.plan is None)
     units = estimate.plan.view.units if estimate.plan else estimate.program.units
-    size = f"{estimate.program.rows} rows"
+    rows = estimate.program.rows if estimate.extent is None else estimate.extent.rows
+    size = f"{rows} rows"
     if all(timelines := [unit.timeline for unit in units]) and units:
-        size = f"{estimate.program.rows} series of {'up to ' * (estimate.program.rows > 1)}"
-        size += f"{max(max(own.lengths) for own in timelines if own)} steps"
+        steps = f" of {'up to ' * (rows > 1)}{max(max(own.lengths) for own in timelines if own)} steps"
+        size = f"{rows} series" + steps * (estimate.extent is None)  # a sample may lack the longest
+    figure = "not computed" if log_likelihood is None else f"{log_likelihood:.3f}{approximate}"
     return [
         f"{name}, fitted by {_METHODS[estimate.inference]}: {estimate.outcome.status}",
-        f"log-likelihood {log_likelihood:.3f}{approximate}, {size}, {num_params} free parameters",
+        f"log-likelihood {figure}, {size}, {num_params} free parameters",
     ]
 
 
@@ -59,13 +61,13 @@ def _brief(value: Tensor) -> str:
     return " ".join(np.array2string(value.numpy(), separator=", ", formatter={"float_kind": "{:.6g}".format}).split())
 
 
-def as_text(estimate: Estimate, log_likelihood: float, num_params: int) -> str:
+def as_text(estimate: Estimate, log_likelihood: float | None, num_params: int) -> str:
     """For `print`."""
     blocks = [_heading(estimate, log_likelihood, num_params), *map(columns, _tables(estimate))]
     return "\n\n".join(map("\n".join, blocks))
 
 
-def as_html(estimate: Estimate, log_likelihood: float, num_params: int) -> str:
+def as_html(estimate: Estimate, log_likelihood: float | None, num_params: int) -> str:
     """For a notebook. Names come from the user, so all text is escaped."""
 
     def line(cells: list[str], tag: str) -> str:

@@ -47,7 +47,7 @@ class Held:
 
     def minibatches(self, size: int) -> Iterator[Pooled]:
         plan, rows = self.plan, self.plan.program.rows
-        if size >= rows:
+        if size >= rows or (plan.has_chains and plan.program.row_plate is None):  # as SVI, which takes those whole
             return
         anchors = anchors_of(plan)
         by_plate, by_row = self._way(anchors, size)

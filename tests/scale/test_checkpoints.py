@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import pytest
-from cases import counts, data, largest_difference, mixture, parts, priors, shrink
+from cases import abilities, counts, data, largest_difference, mixture, parts, priors, shrink
 
 from pyro_em import FitWarning, checkpoints, fit, load
 from pyro_em.em.loop import Climbs
@@ -65,6 +65,19 @@ def test_a_streamed_fit_goes_on_past_max_steps(path, monkeypatch):
     assert "1500 rows" in str(load(path, mixture))
     found, expected = fit(mixture, checkpoint=path, **options), fit(mixture, **options)
     assert found.status == expected.status and largest_difference(found.params, expected.params) < 1e-10
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_fit_that_outgrows_its_grid_can_be_loaded_at_any_time(streamed, path, rounds, monkeypatch):
+    if streamed:
+        shrink(monkeypatch.setattr)
+    options = {"batches": data(abilities, 200), "starts": 1, "checkpoint": path}
+    rounds.append(None)
+    with pytest.raises(Died):
+        fit(abilities, **options)
+    assert not load(path, abilities).converged
+    found = fit(abilities, **options)
+    assert found.converged and largest_difference(load(path, abilities).params, found.params) == 0
 
 
 def test_a_file_that_is_not_this_fits_checkpoint_is_left_alone(path):
