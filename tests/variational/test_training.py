@@ -290,7 +290,7 @@ def test_a_latent_that_rows_share():
 
 @pytest.mark.parametrize("kind", ["automatic", "own", "variational_em"])
 def test_the_state_restores_without_pickled_code(kind):
-    pair, x = Autoencoder(nn.BatchNorm1d(80)), bits(64)
+    pair, x = Autoencoder(nn.BatchNorm1d(80), latents=4), bits(64)  # too many for quadrature
     guide = pair.guide if kind == "own" else None
     fit = vae(pair.model, x, guide=guide, max_steps=10, tol=0, inference=kind if "em" in kind else "vae")
     estimate, file = fit._estimate, io.BytesIO()
