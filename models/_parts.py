@@ -30,7 +30,7 @@ def one_hot(codes: Tensor, categories: int) -> Tensor:
     return (codes[..., None] == torch.arange(categories)).flatten(1).to(torch.get_default_dtype())
 
 
-def classify(site: str, features: Tensor, classes: int, hidden: int = 0) -> None:
+def classify(site: str, features: Tensor, classes: int, hidden: int = 0) -> Tensor:
     """Draw each row's class from a small network of its features. Call it inside the plate of the rows."""
     features = features.reshape(len(features), -1) * 1.0
     # Parameters, so that a minibatch or a new row is scaled as the training data was; detached, so that they stay put.
@@ -43,14 +43,24 @@ def classify(site: str, features: Tensor, classes: int, hidden: int = 0) -> None
         inputs = torch.cat([inputs, (inputs @ weight + bias).tanh()], 1)
     slopes = pyro.param("guide_slopes", lambda: torch.zeros(inputs.shape[1], classes))
     offsets = pyro.param("guide_offsets", lambda: torch.zeros(classes))
-    pyro.sample(site, dist.Categorical(logits=inputs @ slopes + offsets), infer={"enumerate": "parallel"})
+    return pyro.sample(site, dist.Categorical(logits=inputs @ slopes + offsets), infer={"enumerate": "parallel"})
+
+
+def standardised(x: Tensor) -> Tensor:
+    """Each row's entries, in the units of the training data."""
+    x = x.reshape(len(x), -1) * 1.0
+    centre = pyro.param("guide_data_centre", lambda: x.nanmean(0)).detach()
+    return (x - centre) / pyro.param("guide_data_unit", lambda: deviation(x)).detach()
+
+
+def triangles(name: str, *shape: int) -> Tensor:
+    """A parameter of lower Cholesky factors, at first the identity. The last of `shape` is their size."""
+    return pyro.param(name, lambda: torch.eye(shape[-1]).repeat(*shape[:-1], 1, 1), constraints.lower_cholesky)
 
 
 def products(x: Tensor) -> Tensor:
     """Each row's standardised entries and their products: the posterior of a Gaussian mixture is linear in these."""
-    x = x.reshape(len(x), -1)
-    centre = pyro.param("guide_data_centre", lambda: x.nanmean(0)).detach()
-    x = (x - centre) / pyro.param("guide_data_unit", lambda: deviation(x)).detach()
+    x = standardised(x)
     left, right = torch.tril_indices(x.shape[1], x.shape[1])
     return torch.cat([x, x[:, left] * x[:, right]], 1)
 

@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .comparing import compare, likelihood_ratio_test
 from .em import ExactEM
 from .errors import FitInterrupted, FitWarning, IntractableError
 from .explaining import explain
 from .fitting import fit
-from .result import Fit, compare, likelihood_ratio_test
+from .result import Fit
 from .scaled import load
 
 if TYPE_CHECKING:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from . import storage
 from .analysis import conversion, criteria, printing, simulation, threads
-from .analysis.ratio import RatioTest, ratio_test
 from .analysis.request import MAX_ENTRIES, Request
 from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
@@ -115,7 +114,7 @@ class Fit:
 
     @property
     def bic(self) -> float:
-        """log n · `num_params` − 2 · `log_likelihood`, where n counts weighted rows, or the observations of series."""
+        """log n · `num_params` − 2 · `log_likelihood`. n counts weighted rows or groups, or a series' observations."""
         return math.log(criteria.sample_size(self._estimate)) * self.num_params - 2 * self.log_likelihood
 
     @property
@@ -179,6 +178,15 @@ class Fit:
     def reconstruct(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The expected observations given each row's posterior, by site."""
         return self._by_site(partial(simulation.reconstruct, self._estimate), args, model_kwargs, stacked)
+
+    def impute(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
+        """The data by site, with each missing or masked entry replaced by its mean given all that was observed.
+
+        A Categorical or OneHotCategorical site gets its likeliest category.
+        """
+        from .analysis.imputation import impute
+
+        return self._by_site(partial(impute, self._estimate), args, model_kwargs, stacked)
 
     def forecast(
         self,
@@ -286,60 +294,3 @@ def load(
         ValueError: The file is damaged, or holds a fit of another model.
     """
     return Fit(storage.load(path, model, args, model_kwargs, guide))
-
-
-def compare(fits: Mapping[Any, Fit], by: str = "bic") -> "pd.DataFrame":
-    """A line for each fit of the same data, best first by "bic", "aic" or "icl"; `delta` is the distance from it."""
-    import pandas as pd
-
-    if by not in ("aic", "bic", "icl"):
-        raise ValueError(f"by={by!r} is not one of 'aic', 'bic', 'icl'")
-    if not isinstance(fits, Mapping) or not fits:
-        raise ValueError("give the fits by name, as in compare({'two': fit2, 'three': fit3})")
-    _require_same_data(fits)
-
-    def line(fit: Fit) -> dict[str, Any]:
-        icl = math.nan if fit._estimate.plan is None and fit._estimate.program.summed else fit.icl
-        figures = {name: getattr(fit, name) for name in ("log_likelihood", "num_params", "aic", "bic")}
-        return figures | {"icl": icl, "converged": fit.converged, "exact": fit._estimate.plan is not None}
-
-    table = pd.DataFrame(map(line, fits.values()), list(fits)).sort_values(by, kind="stable")
-    table.insert(5, "delta", table[by] - table[by].min())
-    _warn(_degenerate(fits, "its criteria mean little"))
-    sizes = {name: criteria.sample_size(fit._estimate) for name, fit in fits.items()}
-    if not math.isclose(min(sizes.values()), max(sizes.values()), rel_tol=1e-6):
-        counts = ", ".join(f"{size:g} in {name!r}" for name, size in sizes.items())
-        _warn([f"the models cut the data into different numbers of rows ({counts}), so only `aic` compares them"])
-    return table
-
-
-def likelihood_ratio_test(
-    null: Fit, alternative: Fit, replicates: int = 199, *, seed: int | None = 0, progress: bool = True
-) -> RatioTest:
-    """Test a model against a larger one, such as k components against k + 1, by a parametric bootstrap."""
-    fits = {"null": null, "alternative": alternative}
-    _require_same_data(fits)
-    if alternative.num_params <= null.num_params:
-        raise ValueError(
-            f"the null has {null.num_params} free parameters and the alternative {alternative.num_params}; "
-            "give the smaller model first"
-        )
-    _warn(_degenerate(fits, "the ratio means little"))
-    statistic = 2 * (alternative.log_likelihood - null.log_likelihood)
-    return ratio_test(null._estimate, alternative._estimate, statistic, replicates, seed, progress)
-
-
-def _degenerate(fits: Mapping[Any, Fit], so: str) -> list[str]:
-    return [f"the fit {name!r} is degenerate, so {so}" for name, fit in fits.items() if "degenerate" in fit.status]
-
-
-def _require_same_data(fits: Mapping[Any, Fit]) -> None:
-    first = next(iter(fits))
-    for name, fit in fits.items():
-        if not isinstance(fit, Fit):
-            raise TypeError(f"{name!r} is a {type(fit).__name__}; give what `pyro_em.fit` returned")
-        if name is not first and not criteria.same_data(fits[first]._estimate, fit._estimate):
-            raise ValueError(
-                f"{first!r} and {name!r} observe different values, so their likelihoods cannot be compared. "
-                "Fit both to the same rows, in the same units."
-            )

@@ -17,7 +17,7 @@ from .estimate import Estimate, Extent
 from .method import Options, Outcome
 from .planning import Plan, make_plan, require_fittable
 from .planning.devices import on_device
-from .program import Program
+from .program import Program, rolled
 from .program.loading import require_separate_rows
 from .result import Fit
 from .scale import Stream, Table
@@ -40,7 +40,9 @@ class Job:
 
     def in_memory(self, program: Program, weights: Any, labels: Mapping[str, tuple[Any, ...]]) -> Fit:
         """Fit a program that has all the data."""
-        options = replace(self.options, weights=None if weights is None else _row_weights(weights, program))
+        options = replace(
+            self.options, weights=None if weights is None else _row_weights(weights, program, self.inference)
+        )
         plan = None
 
         def describe(outcome: Outcome) -> Estimate:
@@ -50,6 +52,8 @@ class Job:
         if self.inference == "em":
             require_fittable(program)
             plan = on_device(make_plan(program, options.weights), self.device)
+            if options.weights is not None and len(options.weights) != plan.view.rows:
+                raise ValueError("the model mixes its groups into one row, so there are no rows for `weights` to weigh")
             outcome = search(plan, options, Held(plan, options.weights), self.checkpoint)
             plan, outcome = settled(plan, outcome, options)
             self._keep_if_refined(plan, outcome)
@@ -135,11 +139,18 @@ def _written(estimate: Estimate) -> Estimate:
     return estimate
 
 
-def _row_weights(given: Any, program: Program) -> Tensor:
+def _row_weights(given: Any, program: Program, inference: str) -> Tensor:
     weights = torch.as_tensor(convert(given), dtype=torch.float64)
-    if weights.shape != (program.rows,):
+    rows = rolled(program).rows
+    if weights.shape != (rows,):
         raise ValueError(
-            f"`weights` has shape {tuple(weights.shape)}, but the model has {program.rows} independent rows"
+            f"`weights` has shape {tuple(weights.shape)}, but the model has {rows} independent rows"
+            + ": in long data, give one weight for each group" * (rows != program.rows)
+        )
+    if rows != program.rows and inference != "em":
+        raise ValueError(
+            f'inference={inference!r} takes no `weights` for the groups of long data. Use inference="em", or repeat '
+            "each group's rows under a new label."
         )
     if not checked_weights(weights).any():
         raise ValueError("`weights` is 0 in every row, so there is nothing to fit")

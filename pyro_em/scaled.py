@@ -121,6 +121,9 @@ class ScaledFit(Fit):
     def forecast(self, steps: int, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:
         return self._on("forecast", args, model_kwargs, steps, **options)
 
+    def impute(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
+        return self._on("impute", args, model_kwargs, **options)
+
     def bound(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:  # type: ignore[override]
         if not args and not self._extent.keywords_have_rows:  # a shard's bound would pass for that of all the data
             raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.bound(x[:10_000])`.")

@@ -40,7 +40,7 @@ def pictures(notebook):
     return sum("image/png" in output.get("data", ()) for output in outputs(notebook))
 
 
-@pytest.mark.parametrize("name", ["heights", "em_and_vae", "survey_classes"])
+@pytest.mark.parametrize("name", ["heights", "em_and_vae", "survey_classes", "linear_and_network"])
 def test_a_notebook_runs_and_draws_the_pictures_that_it_was_committed_with(name, tmp_path):
     notebook = nbformat.read(EXAMPLES / f"{name}.ipynb", 4)
     committed = pictures(notebook)

@@ -205,6 +205,7 @@ def test_one_change_point_outside_every_plate():
 
 
 counts = mixture(lambda z: dist.Poisson(positive("rates", [1.0, 3.0])[z]))
+shares = mixture(lambda z: dist.Dirichlet(positive("counts", [[1.0, 2.0], [2.0, 1.0]])[z]))
 categories = mixture(lambda z: dist.Categorical(pyro.param("p", torch.rand(2, 3), constraints.simplex)[z]))
 
 
@@ -225,7 +226,7 @@ categories = mixture(lambda z: dist.Categorical(pyro.param("p", torch.rand(2, 3)
         ),
         (normals, np.zeros((100_000, 1)), r"site 'x'.*\(100000, 1\).*\(100000, 100000\)"),
         (normals, np.zeros((5, 3)), r"site 'x'.*\(5, 3\)"),
-        (gaussian_mixture.model, np.array([[0, 1], [1, np.nan], [2, 2]]), "site 'x': row 1 lacks some coordinates"),
+        (shares, np.array([[0.3, 0.7], [0.5, np.nan], [0.2, 0.8]]), "site 'x': row 1 lacks some coordinates"),
     ],
 )
 def test_bad_data_names_the_site_and_the_row(model, data, message):

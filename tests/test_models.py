@@ -23,7 +23,27 @@ def simulated():
     leaning = torch.bernoulli((1.5 * x[:, 0]).sigmoid()).long()
     counts = torch.poisson((1 + 0.5 * x[:, 0]).exp()) * torch.bernoulli(torch.full((rows,), 0.7))
     regime = torch.arange(rows) // 15 % 2
+    factor, group = torch.randn(rows, 1), torch.arange(rows) // 50
+    design, effects = torch.cat([torch.ones(rows, 1), x], 1), torch.tensor([-1.0, 1.0]).repeat(6)
+    sensors = (1.5 * (torch.arange(300) / 8).sin()[:, None] + 0.5 * torch.randn(300, 3)).double()
     return {
+        "factor_analysis": ((factor * torch.tensor([2, 1, 1, -1]) + 0.5 * torch.randn(rows, 4),), "noise", [0.5] * 4),
+        "mixture_of_factor_analysers": (
+            (6 * z[:, None] + 0.7 * factor * torch.tensor([[1, 1, -1], [1, -1, 1]])[z] + 0.4 * torch.randn(rows, 3),),
+            "means",
+            [[0.0] * 3, [6.0] * 3],
+        ),
+        "mixed_model": (
+            (group, design, design[:, :1], 2 - x[:, 0] + effects[group] + 0.5 * torch.randn(rows)),
+            "fixed",
+            [2.0, -1.0],
+        ),
+        "state_space": ((sensors,), "noise", [0.5] * 3),
+        "item_response": (
+            (torch.bernoulli((0.8 * torch.randn(2000, 1) + torch.tensor([-1, -0.5, 0, 0.5, 1])).sigmoid()),),
+            "easiness",
+            [-1.0, -0.5, 0.0, 0.5, 1.0],
+        ),
         "heights": ((170 + 4 * two_clusters(rows),), "mean", [162.0, 178.0]),
         "gaussian_mixture": ((two_clusters(rows, 2),), "locs", [[-2.0, -2.0], [2.0, 2.0]]),
         "student_t_mixture": ((dist.StudentT(3.0, 6.0 * z, 1.0).sample(),), "locs", [0.0, 6.0]),

@@ -84,7 +84,9 @@ def _scheme(uncertainty: Uncertainty, clusters: Any) -> tuple[str, Callable[[], 
     drawn = simulations(feedback, uncertainty.maximum)
 
     def replanned() -> Plan:
-        return make_plan(observing(feedback, next(drawn)), uncertainty.estimate.options.weights)
+        return make_plan(observing(feedback, next(drawn)), uncertainty.estimate.options.weights).accurate_at(
+            uncertainty.maximum
+        )
 
     return "data simulated from the fit", replanned
 

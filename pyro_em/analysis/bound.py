@@ -6,7 +6,7 @@ ELBO = reconstruction − prior term
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,18 +14,20 @@ import pyro
 import torch
 from torch import Tensor
 
+from ..errors import IntractableError
 from ..estimate import Estimate
+from ..planning import Plan
 from ..program import Program
 from ..program.modules import module_mode
 from ..variational import checks, importance
 from ..variational.answers import Answers
 from ..variational.approximation import FittedGuide
 from ..variational.layout import Layout
-from ..variational.pair import Pair
+from ..variational.pair import Pair, Proposal
 from ..variational.proposals import propose
 from ..variational.refinement import amortization_gap
 from ..variational.terms import Terms
-from .simulation import posterior_answers, smoothed
+from .expectations import Expectations
 
 
 @dataclass(frozen=True)
@@ -73,25 +75,35 @@ def bound(
         frequencies = estimate.options.weights if weighted else torch.ones(program.rows)
         assert frequencies is not None
         log_likelihood, error = _log_likelihood(estimate, program, frequencies)
-        exact = estimate.plan_for(program) is not None
-        own = guide is None
-        if own and (chains := smoothed(estimate, program)) is not None:
-            reconstruction = chains.reconstruction(frequencies)
+        plan, approximation = estimate.plan_for(program), estimate.outcome.approximation
+        if guide is None and approximation is None and plan is not None:
+            reconstruction, by_dimension = _at_the_posterior(plan, estimate.params, frequencies if weighted else None)
             parts = log_likelihood, log_likelihood, 0.0, reconstruction, reconstruction - log_likelihood
-            return Decomposition(*parts, exact, 0.0, 0.0, 0.0, 0.0, {})
-        with posterior_answers(estimate, program) if own else _answers_of(guide, estimate, program, stored) as draws:
-            pairs = torch.cat([_draws_of_the_bound(answers, frequencies) for answers in draws])
-            by_dimension = draws[0].divergence_by_entry(frequencies if weighted else None) if len(draws) == 1 else {}
+            return Decomposition(*parts, True, 0.0, 0.0, 0.0, 0.0, by_dimension)
+        if len(frequencies) != program.rows:
+            raise ValueError("a guide's bound takes no `weights` for the groups of long data; fit without them")
+        with approximation.on(program) if guide is None else _answers_of(guide, estimate, program, stored) as answers:
+            pairs = _draws_of_the_bound(answers, frequencies)
+            by_dimension = answers.divergence_by_entry(frequencies if weighted else None)
             reconstruction, elbo = pairs.mean(0).tolist()
-            if own and estimate.outcome.approximation is None:
-                elbo, elbo_error, amortization = log_likelihood, 0.0, 0.0
-            else:
-                elbo_error = float(pairs[:, 1].std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0
-                amortization = amortization_gap(draws[0], frequencies) if math.isfinite(elbo) else math.inf
+            elbo_error = float(pairs[:, 1].std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0
+            amortization = amortization_gap(answers, frequencies) if math.isfinite(elbo) else math.inf
     gap = log_likelihood - elbo
     amortization = max(min(amortization, gap), 0.0)
     parts = log_likelihood, elbo, gap, reconstruction, reconstruction - elbo
-    return Decomposition(*parts, exact, error, elbo_error, gap - amortization, amortization, by_dimension)
+    return Decomposition(*parts, plan is not None, error, elbo_error, gap - amortization, amortization, by_dimension)
+
+
+def _at_the_posterior(
+    plan: Plan, params: Mapping[str, Tensor], weights: Tensor | None
+) -> tuple[float, dict[str, Tensor]]:
+    """The reconstruction; and each latent's KL, if the rows' states can simply be listed."""
+    frequencies, program = torch.ones(plan.view.rows) if weights is None else weights, plan.program
+    if plan.view is program and not plan.has_integrals:
+        with suppress(IntractableError), module_mode(False, program.call.model):
+            answers = Answers(Pair(Layout(program), Proposal()), params)
+            return float(_draws_of_the_bound(answers, frequencies)[0, 0]), answers.divergence_by_entry(weights)
+    return Expectations(plan, params).reconstruction(frequencies), {}
 
 
 def _log_likelihood(estimate: Estimate, program: Program, frequencies: Tensor) -> tuple[float, float]:
@@ -103,12 +115,10 @@ def _log_likelihood(estimate: Estimate, program: Program, frequencies: Tensor) -
 
 
 @contextmanager
-def _answers_of(
-    guide: Any, estimate: Estimate, program: Program, stored: Mapping[str, Tensor]
-) -> Iterator[list[Answers]]:
+def _answers_of(guide: Any, estimate: Estimate, program: Program, stored: Mapping[str, Tensor]) -> Iterator[Answers]:
     if isinstance(guide, FittedGuide):
         with guide.approximation.on(program) as answers:
-            yield [type(answers)(answers.pair, {**answers.values, **estimate.params})]
+            yield type(answers)(answers.pair, {**answers.values, **estimate.params})
         return
     layout = Layout(program)
     with module_mode(False, program.call.model, guide):
@@ -116,12 +126,12 @@ def _answers_of(
         own = {name: item.value for name, item in proposal.parameters.items()}
         answers = Answers(Pair(layout, proposal), {**estimate.params, **own})
         checks.require_spread(answers.pair, answers.values, answers.pair.whole)
-        yield [answers]
+        yield answers
 
 
 def _draws_of_the_bound(answers: Answers, frequencies: Tensor) -> Tensor:
     """The reconstruction and the ELBO under each of some draws, with shape (draws, 2)."""
-    count = answers.affordable(16, 1000) if answers.pair.sampled and not answers.way.given else 1
+    count = answers.affordable(16, 1000) if answers.pair.sampled else 1
     totals = torch.zeros(count, 2)
     for batch in answers.chunks():
         shares = frequencies.expand(answers.layout.rows)

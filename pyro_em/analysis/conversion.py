@@ -23,7 +23,7 @@ from .request import Request, parameter_draws
 from .surface import over_draws
 from .threads import stacked, threads_of
 from .uncertainty import Uncertainty, network_weights
-from .weighting import are_frequencies, is_lone_series, repeated_rows, row_weights, step_terms, written_out
+from .weighting import are_frequencies, is_lone_series, repeated_rows, row_view, row_weights, step_terms, written_out
 
 ONE_STEP_AHEAD = "one-step-ahead: the log-likelihood of each step given the steps before it"
 _STATE = "_state"  # after the name of an HMM's site
@@ -53,11 +53,13 @@ class _Conversion:
         self.estimate = estimate = uncertainty.estimate
         self.request, self.count, self.weights = request, int(request.draws), estimate.options.weights
         self.left_out: dict[str, int] = {}
-        self.rows = estimate.program.rows
+        view = row_view(estimate)
+        self.rows = self.distinct = view.rows
         if self.weights is not None and are_frequencies(self.weights):
             self.rows = int(self.weights.sum())
         self.source = repeated_rows(estimate) if self.rows * self.count <= request.max_entries else None
-        longer = None if self.source is None else written_out(estimate.program, self.source)
+        longer = written_out(view, self.source) if self.source is not None and view is estimate.program else None
+        self.view = longer or view
         self.program, self.expanded = longer or estimate.program, longer is not None
         self.threads = threads_of(self.program, None if self.expanded else estimate.plan)
         self.feedback = Feedback(self.program, self.threads)
@@ -76,9 +78,9 @@ class _Conversion:
         names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
         labels = self.estimate.labels
         if self.expanded:  # the rows' labels would repeat, so they go into `source_row`
-            rows = self.estimate.program.rows
+            rows = self.distinct
             labels = {name: tuple(() if len(axis) == rows else axis for axis in axes) for name, axes in labels.items()}
-        return Naming(program, names, labels, self.request.coords, self.request.dims, self.feedback)
+        return Naming(self.view, names, labels, self.request.coords, self.request.dims, self.feedback)
 
     @property
     def _hidden(self) -> list[str]:
@@ -107,7 +109,7 @@ class _Conversion:
 
     def _source_labels(self) -> np.ndarray | None:
         """A label for each row, where labels repeat and so cannot index the rows."""
-        naming, rows = self.naming, self.estimate.program.rows
+        naming, rows = self.naming, self.distinct
         labels = next((axes[0] for axes in self.estimate.labels.values() if len(axes[0]) == rows), None)
         if not self.expanded or self.source is None:
             return None if labels is None or naming.row in naming.labels | naming.chosen else plain_labels(labels)
@@ -139,7 +141,7 @@ class _Conversion:
 
     @property
     def _by_step(self) -> bool:
-        return self.rows == self.estimate.program.rows and is_lone_series(self.estimate.plan)
+        return self.rows == self.distinct and is_lone_series(self.estimate.plan)
 
     def _steps_with_data(self, dataset: Any) -> Any:
         """A step with nothing observed has no term, and would be a constant to `az.loo`."""
@@ -159,14 +161,14 @@ class _Conversion:
                 return {}
             terms = over_draws(plan, partial(step_terms, plan), self.draws.params)
             return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate).mean())}
-        dims = [self.naming.row] if self.rows == self.program.rows else self.naming.of_array("repeated", [self.rows])
+        dims = [self.naming.row] if self.rows == self.view.rows else self.naming.of_array("repeated", [self.rows])
         return {name: (dims, groups.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
 
     def posterior_predictive(self) -> Variables:
         from .predictive import Predictive
 
         sites = data_sites(self.program)
-        size = groups.entries(sites) * max(self.rows // self.program.rows, 1)
+        size = groups.entries(sites) * max(self.rows // self.view.rows, 1)
         if not sites or not self._fits("posterior_predictive", size):
             return {}
         # The posterior shares the draws' memory, and the user may rescale it before these are simulated.

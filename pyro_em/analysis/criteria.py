@@ -7,22 +7,22 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..estimate import Estimate
-from ..program import Site, Unit, isolated
+from ..program import Site, Unit, isolated, rolled
+from ..program.statements import append_dims
 from .observations import data_sites, observed
-from .weighting import row_weights
+from .weighting import row_view, row_weights
 
 
 def sample_size(estimate: Estimate) -> float:
-    """The rows that hold any data, with their weights. In a series it is the observations that count."""
-    program = estimate.program
-    sites = data_sites(program)
-    rolled = estimate.plan is not None and estimate.plan.view is not estimate.plan.program
-    if sites and (program.rows == 1 or rolled or any(map(_in_series, program.sites))):
+    """The rows or groups that hold any data, with their weights. In a series, or a single row, the observations."""
+    program, plan = estimate.program, estimate.plan
+    sites, view = data_sites(program), plan.view if plan else rolled(program)
+    if sites and (view.rows == 1 or (plan and plan.has_chains) or any(map(_in_series, program.sites))):
         return _observations(estimate, sites)
-    if estimate.plan is None:
-        return float(row_weights(estimate).sum())
+    if plan is None:
+        return float(view.rows if estimate.options.weights is None else estimate.options.weights.sum())
     total = 0.0
-    for part in estimate.plan.parts:
+    for part in plan.parts:
         unit = part.unit
         weights = torch.ones(unit.rows, dtype=torch.float64) if part.weights is None else part.weights
         total += float((weights if part.latents else weights * _row_scale(unit)).sum())
@@ -100,16 +100,20 @@ def same_values(ours: Tensor, theirs: Tensor) -> bool:
 
 def _sorted_values(estimate: Estimate) -> tuple[Tensor, Tensor]:
     """Every number observed, in rising order, and the weight of its row."""
-    program, sites = estimate.program, set(data_sites(estimate.program))
+    program, sites = row_view(estimate), set(data_sites(estimate.program))
     values, counts = [torch.empty(0, dtype=torch.float64)], [torch.empty(0, dtype=torch.float64)]
     for unit, weights in zip(program.units, row_weights(estimate).split([u.rows for u in program.units]), strict=True):
         for site in (site for site in unit.sites if site in sites):
             value = observed(site).double()
             if isinstance(site.distribution, torch.distributions.OneHotCategorical):
                 value = value @ torch.arange(value.shape[-1], dtype=value.dtype)
-            value = value[..., None] if unit.plate is None else value.movedim(site.axis(unit.plate), -1)
-            used = ~value.isnan() & (weights > 0)
+            own = (
+                weights[0]
+                if unit.plate is None
+                else append_dims(unit.spread(site, weights), value.dim() - len(site.shape))
+            )
+            used = ~value.isnan() & (own > 0)
             values.append(value[used])
-            counts.append(weights.expand(value.shape)[used])
+            counts.append(own.expand(value.shape)[used])
     ordered, order = torch.cat(values).sort()
     return ordered, torch.cat(counts)[order]

@@ -43,7 +43,7 @@ def observed_information(surface: Surface, unit: float = 1.0) -> Information:
     axes = torch.diag(torch.where(complete.diagonal() > 1e-280, complete.diagonal().rsqrt(), 0))
     regular = _is_quadratic(surface, axes, slope, unit)
     edge = _matter(surface, ~regular, unit)
-    edge |= _pinned_by_a_floor(surface, edge, complete.diagonal() * unit)
+    edge |= _pinned_by_a_floor(surface, edge, complete.diagonal() * unit) | surface.vanished
     regular &= ~edge
 
     axes = axes[regular]

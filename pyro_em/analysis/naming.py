@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..program import Program, Site
+from ..program import Plate, Program, Role, Site
 from .feedback import Feedback
 from .observations import full_shape, site_observing
 from .threads import Thread
@@ -108,8 +108,11 @@ class Naming:
     def of_site(self, site: Site) -> list[str]:
         """From its plates."""
         known = {site.axis(plate): self._plate_name(plate.name) for plate in site.plates}
-        known |= {site.axis(plate): self.row for plate in site.plates if plate == self.program.row_plate}
+        known |= {site.axis(plate): self.row for plate in site.plates if self._holds_rows(site, plate)}
         return self._dims(site.name, full_shape(site), known)
+
+    def _holds_rows(self, site: Site, plate: Plate) -> bool:
+        return plate == self.program.row_plate and not (site.role is Role.OBSERVED and self.program.units[0].row_of)
 
     def time(self, thread: Thread) -> str:
         """The dimension of a thread's steps."""
@@ -135,9 +138,11 @@ class Naming:
         return self._dims(name, shape, {}) if site is None else self.of_site(site)
 
     def of_array(self, name: str, shape: Sequence[int]) -> list[str]:
-        """For a value outside any plate: its first dimension as long as the rows is taken for them."""
-        rows = self.program.rows
-        return self._dims(name, shape, {list(shape).index(rows): self.row} if rows > 1 and rows in shape else {})
+        """For a value outside any plate: a dimension as long as the rows, or as long data, is taken for them."""
+        long = [plate for unit in self.program.units for site in unit.row_of for plate in site.plates[:1] if plate.name]
+        names = {plate.size: self._plate_name(plate.name) for plate in long} | {self.program.rows: self.row}
+        known = {list(shape).index(size): dim for size, dim in names.items() if size > 1 and size in shape}
+        return self._dims(name, shape, known)
 
     def of_argument(self, name: str, value: Tensor) -> list[str]:
         """Those of the site that observes it, if one does."""

@@ -18,16 +18,19 @@ _METHODS = {"em": "exact EM", "vae": "SVI", "variational_em": "variational EM"}
 def _heading(estimate: Estimate, log_likelihood: float | None, num_params: int) -> list[str]:
     model = estimate.program.call.model
     name = getattr(model, "__name__", type(model).__name__)
-    approximate = " (an importance-sampling estimate)" * (estimate.plan is None)
-    units = estimate.plan.view.units if estimate.plan else estimate.program.units
-    rows = estimate.program.rows if estimate.extent is None else estimate.extent.rows
-    size = f"{rows} rows"
+    plan = estimate.plan
+    approximation = "an importance-sampling estimate" if plan is None else plan.approximation
+    approximate = f" ({approximation})" * bool(approximation)
+    method = "EM with quadrature" if estimate.inference == "em" and approximation else _METHODS[estimate.inference]
+    view = plan.view if plan else estimate.program
+    units, rows = view.units, view.rows if estimate.extent is None else estimate.extent.rows
+    size = f"{rows} {'group' if units and all(unit.row_of for unit in units) else 'row'}{'s' * (rows != 1)}"
     if all(timelines := [unit.timeline for unit in units]) and units:
         steps = f" of {'up to ' * (rows > 1)}{max(max(own.lengths) for own in timelines if own)} steps"
         size = f"{rows} series" + steps * (estimate.extent is None)  # a sample may lack the longest
     figure = "not computed" if log_likelihood is None else f"{log_likelihood:.3f}{approximate}"
     return [
-        f"{name}, fitted by {_METHODS[estimate.inference]}: {estimate.outcome.status}",
+        f"{name}, fitted by {method}: {estimate.outcome.status}",
         f"log-likelihood {figure}, {size}, {num_params} free parameters",
     ]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..em import search
+from ..em.search import settled
 from ..estimate import Estimate
 from ..planning import make_plan
 from ..program import Program, isolated
@@ -93,4 +94,5 @@ def _twins(small: Program, large: Program) -> dict[str, str]:
 def _maximum(estimate: Estimate, program: Program) -> float:
     plan = make_plan(program)
     options = replace(estimate.options, weights=None, progress=False, tol=max(estimate.options.tol or 0, _TOL))
-    return float(plan.pointwise(search(plan, options).params).sum())
+    plan, outcome = settled(plan, search(plan, options), options)
+    return float(plan.pointwise(outcome.params).sum())

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from ..em.direct import Direct
 from ..planning import Packing, Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.gradient_steps import gradient_of
@@ -15,6 +16,8 @@ from ..program.sites import base_constraint
 from .weighting import is_lone_series, step_terms
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
+_NOTHING = 0.01  # nats
+_LIFTS = torch.arange(25, dtype=torch.float64)  # of a logarithm
 LOWEST_LOG = -150.0  # as good as zero, yet second derivatives do not overflow
 
 
@@ -47,7 +50,24 @@ class Surface:
         }
         centre = self.packing.pack(plan.batched(params)[0], 1)[0]
         self.centre = torch.where(self.by_coordinate(logarithmic), centre.clamp(min=LOWEST_LOG), centre)
+        self.vanished = torch.zeros_like(centre, dtype=torch.bool)
+        if plan.has_integrals:
+            self._lift_vanished()
         self._statistics = self._statistics_at(self.centre[None])
+
+    def _lift_vanished(self) -> None:
+        """Flag each spread that could as well be 0, and widen it as far as costs next to nothing.
+
+        Q does not show that boundary. And beside it, Q is so sharp that other parameters would seem unidentified.
+        """
+        direct = Direct(self.plan, self.plan.encode(self.params)[0])
+        places, start = direct.stuck(), direct.values(direct.free)[0]
+        for place in places[direct.probed(places)[:, 0] > -_NOTHING / 10] if len(places) else ():
+            points = direct.free.repeat(len(_LIFTS), 1).index_add_(1, place[None], _LIFTS[:, None])
+            losses = start - torch.cat([direct.values(block)[0] for block in points.split(self._size)])
+            if (losses > 0.5).any():
+                self.vanished[place] = True
+                self.centre[place] += _LIFTS[: int((losses > _NOTHING).long().argmax())][-1:].sum()
 
     def is_matrix(self, name: str) -> bool:
         """Whether a parameter's constraint is on whole matrices."""

@@ -85,7 +85,7 @@ class Thread:
 
 def threads_of(program: Program, plan: Plan | None = None) -> list[Thread]:
     """The latents, observations and deterministic sites of every chain. An HMM's states share its site's thread."""
-    view = rolled(program) if plan is None or plan.view is plan.program else plan.view
+    view = plan.view if plan is not None and plan.has_chains else rolled(program)
     found: list[Thread] = []
     for timeline in (unit.timeline for unit in view.units if unit.timeline):
         found += [_thread(timeline, some) for some in _alike(timeline)]

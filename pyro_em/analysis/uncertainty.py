@@ -53,7 +53,11 @@ class Uncertainty:
     """The curvature of the objective at a fit's maximum, worked out once."""
 
     def __init__(self, estimate: Estimate) -> None:
-        self.estimate, self.weights = estimate, row_weights(estimate)
+        self.estimate = estimate
+
+    @cached_property
+    def weights(self) -> Tensor:
+        return row_weights(self.estimate)
 
     @cached_property
     def never_has_errors(self) -> str | None:

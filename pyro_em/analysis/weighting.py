@@ -12,13 +12,25 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning import Plan
 from ..program import Program, record
+from ..program.groups import grouped
 from .observations import data_sites
+
+
+def row_view(estimate: Estimate) -> Program:
+    """The program with the rows that the likelihood has: in long data, those are the groups."""
+    program, plan = estimate.program, estimate.plan
+    if plan is None or not any(unit.row_of for unit in plan.view.units):
+        return program
+    view = copy.copy(program)
+    view.units = [grouped(program, unit) for unit in program.units]
+    return view
 
 
 def row_weights(estimate: Estimate) -> Tensor:
     """The user's weights, or ones."""
-    weights = estimate.options.weights
-    return torch.ones(estimate.program.rows, dtype=torch.float64) if weights is None else weights
+    if (weights := estimate.options.weights) is not None:
+        return weights
+    return torch.ones((estimate.plan.view if estimate.plan else estimate.program).rows, dtype=torch.float64)
 
 
 def are_frequencies(weights: Tensor) -> bool:

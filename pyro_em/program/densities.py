@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..errors import DataError
 from .casting import is_gap
+from .sites import JOINT_NORMALS, _log_prob
 from .statements import peel
 from .tape import broadcast_shape
 from .values import some_value
@@ -54,13 +55,14 @@ class Gappy(MaskedDistribution):
         else:
             gaps = is_gap(value)
             entries = gaps.reshape(*value.shape[: value.dim() - event_dim], -1)
-            if (entries.any(-1) != entries.all(-1)).any():
+            partly = (entries.any(-1) != entries.all(-1)).any()
+            if partly and not isinstance(base, JOINT_NORMALS):
                 raise DataError(
                     self.name,
                     f"a value of a {type(base).__name__} is partly missing. Drop that row, or make all of it NaN.",
                 )
             filled = torch.where(gaps, some_value(base, torch.float64).detach().to(value.dtype), value)
-            log_prob = torch.where(entries.any(-1), 0.0, base.log_prob(filled))
+            log_prob = torch.where(entries.all(-1), 0.0, _log_prob(base, filled, ~gaps if partly else None))
         log_prob = log_prob if mask is None else torch.where(mask, log_prob, 0.0)
         log_prob = log_prob.expand(broadcast_shape(log_prob.shape, self.batch_shape + self.event_shape[:rank]))
         return dist.util.sum_rightmost(log_prob, rank)

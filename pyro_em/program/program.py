@@ -8,6 +8,7 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
+from pyro.poutine.messenger import _bound_partial
 from torch import Tensor
 
 from .casting import Casting
@@ -241,6 +242,8 @@ class Program:
     def named_arguments(self) -> dict[str, Any]:
         """The call's arguments, by the names that the model gives them."""
         model = self.call.model
+        while isinstance(model, _bound_partial):  # an effect handler around the model, which has no signature
+            model = (model.args or model.func.args)[1]  # type: ignore[attr-defined]
         signature = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
         names = [name for name, p in signature.parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         names += [f"argument_{position}" for position in range(len(names), len(self.call.args))]

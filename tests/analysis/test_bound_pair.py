@@ -48,7 +48,7 @@ def enumerated(fitted, *args):
 
 @pytest.mark.parametrize("name", COMPONENTS)
 def test_gaps_are_left_out(name):
-    x = scores(whole_rows=name == "vectors")
+    x = scores()
     fitted = fit(mixture(COMPONENTS[name]), x, starts=1)
     # Under the true posterior, every draw gives the log-likelihood.
     for loss in Trace_ELBO(), Trace_ELBO(3, max_plate_nesting=1, vectorize_particles=True):
@@ -77,12 +77,12 @@ def test_gaps_in_codes_that_the_model_casts():
     assert enumerated(fit(model, x), x) == pytest.approx(torch.tensor([0.25, 0.25, 0.5, 0.5]).log().sum().item())
 
 
-def test_gaps_stay_gaps_and_part_of_a_vector_is_refused():
-    x = scores(whole_rows=True)
-    fitted = fit(mixture(COMPONENTS["vectors"]), x, starts=1)
+def test_gaps_stay_gaps_and_part_of_a_simplex_is_refused():
+    x, partly = ((own + 1) / (own + 1).nansum(1, keepdim=True) for own in (scores(whole_rows=True), scores()))
+    fitted = fit(mixture(lambda locs: dist.Dirichlet(locs.exp(), validate_args=False)), x, starts=1)
     assert torch.equal(Predictive(fitted.model, num_samples=1)(x)["x"][0].isnan(), x.isnan())
     with pytest.raises(ValueError, match=r"site 'x'.*partly missing"):
-        TraceEnum_ELBO(max_plate_nesting=1).loss(config_enumerate(fitted.model), lambda x: None, scores())
+        TraceEnum_ELBO(max_plate_nesting=1).loss(config_enumerate(fitted.model), lambda x: None, partly)
 
 
 @pytest.mark.parametrize("inference", ["em", "vae"])
