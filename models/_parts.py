@@ -12,16 +12,21 @@ def class_weights(classes: int) -> Tensor:
     return pyro.param("weights", torch.ones(classes) / classes, constraint=constraints.simplex)
 
 
+def average(x: Tensor) -> Tensor:
+    """Each column's mean without its gaps. The data may be integers."""
+    return (x * 1.0).nanmean(0)
+
+
 def spread_rows(x: Tensor, count: int) -> Tensor:
     """Rows at evenly spaced ranks of the first column, as starting locations."""
-    x = torch.where(x.isnan(), x.nanmean(0), x)
+    x = torch.where(x.isnan(), average(x), x)
     order = x.reshape(len(x), -1)[:, 0].argsort()
     return x[order[(2 * torch.arange(count) + 1) * len(x) // (2 * count)]]
 
 
 def deviation(x: Tensor) -> Tensor:
     """Each column's deviation without its gaps, or 1 where it has none."""
-    spread = (x - x.nanmean(0)).square().nanmean(0).sqrt()
+    spread = (x - average(x)).square().nanmean(0).sqrt()
     return torch.where(spread > 0, spread, 1.0)
 
 
@@ -48,8 +53,8 @@ def classify(site: str, features: Tensor, classes: int, hidden: int = 0) -> Tens
 
 def standardised(x: Tensor) -> Tensor:
     """Each row's entries, in the units of the training data."""
-    x = x.reshape(len(x), -1) * 1.0
-    centre = pyro.param("guide_data_centre", lambda: x.nanmean(0)).detach()
+    x = x.reshape(len(x), -1)
+    centre = pyro.param("guide_data_centre", lambda: average(x)).detach()
     return (x - centre) / pyro.param("guide_data_unit", lambda: deviation(x)).detach()
 
 

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ._parts import deviation, standardised, triangles
+from ._parts import average, deviation, standardised, triangles
 
 
 def model(x: Tensor, factors: int = 1) -> None:
     """`loadings` is (factors, columns), and is known only up to a rotation. `noise` holds deviations."""
-    mean = pyro.param("mean", lambda: x.nanmean(0))
+    mean = pyro.param("mean", lambda: average(x))
     loadings = pyro.param("loadings", lambda: 0.3 * torch.randn(factors, x.shape[1]) * deviation(x))
     noise = pyro.param("noise", lambda: deviation(x), constraint=constraints.positive)
     with pyro.plate("rows", len(x)):

@@ -25,6 +25,8 @@ def guide(answers: Tensor) -> None:
     points = pyro.param("guide_points", lambda: torch.tensor([-1.0, 1.0]).repeat(answers.shape[1]) / answers.shape[1])
     curves = pyro.param("guide_curves", torch.tensor([[0.0, 0.0], [1.0, 0.0], [0.0, 0.0], [0.0, 0.0]]))
     score = one_hot(answers, 2) @ points
-    loc, log_scale = (torch.stack([torch.ones_like(score), score, score.tanh() ** 2, score.tanh()], -1) @ curves).unbind(-1)
+    loc, log_scale = (
+        torch.stack([torch.ones_like(score), score, score.tanh() ** 2, score.tanh()], -1) @ curves
+    ).unbind(-1)
     with pyro.plate("people", len(answers)):
         pyro.sample("ability", dist.Normal(loc, log_scale.exp()))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ._parts import deviation
+from ._parts import average, deviation
 
 
 def model(y: Tensor, states: int = 1) -> None:
@@ -17,7 +17,7 @@ def model(y: Tensor, states: int = 1) -> None:
     steps = y.flatten(0, -2)
     moves = pyro.param("moves", torch.linspace(0.9, 0.5, states).diag())
     sensors = pyro.param("sensors", lambda: 0.3 * torch.randn(states, y.shape[-1]) * deviation(steps))
-    mean = pyro.param("mean", lambda: steps.nanmean(0))
+    mean = pyro.param("mean", lambda: average(steps))
     noise = pyro.param("noise", lambda: deviation(steps), constraint=constraints.positive)
     start, shock = (dist.Normal(torch.zeros(states), scale).to_event(1) for scale in (10.0, 1.0))
     series = dist.GaussianHMM(start, moves, shock, sensors, dist.Normal(mean, noise).to_event(1), duration=y.shape[-2])

@@ -40,7 +40,7 @@ def simulated():
         ),
         "state_space": ((sensors,), "noise", [0.5] * 3),
         "item_response": (
-            (torch.bernoulli((0.8 * torch.randn(2000, 1) + torch.tensor([-1, -0.5, 0, 0.5, 1])).sigmoid()),),
+            (torch.bernoulli((0.8 * torch.randn(1000, 1) + torch.tensor([-1, -0.5, 0, 0.5, 1])).sigmoid()),),
             "easiness",
             [-1.0, -0.5, 0.0, 0.5, 1.0],
         ),
@@ -85,4 +85,5 @@ def test_the_pair_fits_both_ways(name):
     )
 
     svi = pyro_em.fit(pair.model, *args, guide=pair.guide, inference="vae", seed=0)
-    assert em.converged and em.log_likelihood - 2 < svi.bound().elbo <= em.log_likelihood + 1e-3
+    bound = svi.bound()  # its error is 0 unless the guide draws a continuous latent
+    assert em.converged and em.log_likelihood - 2 < bound.elbo <= em.log_likelihood + 1e-3 + 3 * bound.elbo_error

@@ -20,7 +20,7 @@ def _heading(estimate: Estimate, log_likelihood: float | None, num_params: int) 
     name = getattr(model, "__name__", type(model).__name__)
     plan = estimate.plan
     approximation = "an importance-sampling estimate" if plan is None else plan.approximation
-    approximate = f" ({approximation})" * bool(approximation)
+    approximate = f" ({approximation})" * (bool(approximation) and "quadrature" not in estimate.outcome.status)
     method = "EM with quadrature" if estimate.inference == "em" and approximation else _METHODS[estimate.inference]
     view = plan.view if plan else estimate.program
     units, rows = view.units, view.rows if estimate.extent is None else estimate.extent.rows
