@@ -101,8 +101,8 @@ class Expectations:
         shares = sweep_over([probe, *tables.factors], tables.latents, tables.plate).backward(None)[0][0][0]
         picks = {plate_of(latent): unit.picks[site, latent] for latent in scope if (site, latent) in unit.picks}
         picks |= {unit.plate: unit.row_of[site]} if unit.plate and unit.row_of else {}
-        places = [picks[plate] if plate in picks else places_in(site, [plate]) for plate in plates]
-        return shares.flatten(0, len(scope) - 1)[(slice(None), *places)]
+        places: list[Any] = [picks[plate] if plate in picks else places_in(site, [plate]) for plate in plates]
+        return shares.flatten(0, len(scope) - 1)[:, *places]
 
     def _over_states(self, unit: Unit, position: int, read: Read) -> Tensor:
         site, batched = unit.sites[position], {name: value[None] for name, value in self.params.items()}
