@@ -69,7 +69,7 @@ class Lanes:
         self.weights = np.ones(len(pieces.lengths)) if weights is None else weights
         real = pieces.packed(np.ones(len(kinds), bool)).reshape(-1, TILE)
         design.columns[:, 0] = real
-        packed = pieces.packed(kinds.astype(np.uint32)).reshape(-1, TILE)
+        packed = pieces.packed(kinds).reshape(-1, TILE)
         self.kinds = np.where(real, packed, packed[:, :1])  # a group's first piece is its longest
         self.common = np.where((self.kinds == self.kinds[:, :1]).all(1), self.kinds[:, 0].astype(np.int64), -1)
 
@@ -186,7 +186,7 @@ class _Work:
             )
         logs -= logs.max((2, 3), keepdims=True)
         edges = np.append(np.flatnonzero(~pieces.follows), count)
-        nothing, order, out = np.zeros((count, self.states)), np.arange(count), np.ones((2, *shape))
+        nothing, order, out = np.zeros((count, self.states)), np.arange(count, dtype=np.uint32), np.ones((2, *shape))
         for start, own in enumerate(logs):
             ahead = Trellis(nothing, order, own, edges).forward[0]
             behind = Trellis(nothing, order[::-1].copy(), own.swapaxes(1, 2).copy(), count - edges[::-1]).forward[0]

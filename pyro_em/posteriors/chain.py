@@ -96,6 +96,7 @@ class Chain(Slots):
                 self.offsets.append(_Placed(each, states.index(each.term.scope, states.now, lines), columns))
             else:
                 moving.append(each)
+        del self._row_slots
         self.fused = Fused(items, lines, pieces.rows, by_row)
         self.lanes = Lanes(self.fused.design, pieces, self._sort_moves(moving), by_series)
         has_base = len(self.base) > 1
@@ -103,7 +104,7 @@ class Chain(Slots):
             np.add.reduceat(self.base[pieces.place], pieces.edges[:-1]) if has_base else np.zeros(len(ends))
         )
         self.base_total = float(self.series_base @ self.lanes.weights)
-        del self._row_slots
+        del self.slots  # a pass does not need them
 
     def _items(self, timed: Timed) -> Items:
         term, extent = timed.term, [timed.term.shape[axis] for axis in timed.axes]
@@ -155,7 +156,7 @@ class Chain(Slots):
         self.moves = [each for each in placed if each.fixed is None]
         shifts = states.shifts[:, None].numpy() + states.entries[:, None].numpy() * is_first[examples]
         self._rules = sum((each.fixed for each in placed if each.fixed is not None), shifts[None])
-        return kinds
+        return kinds.astype(np.uint32)
 
     @property
     def all_in_kernel(self) -> bool:

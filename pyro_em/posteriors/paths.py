@@ -138,7 +138,7 @@ class Paths:
         trellis, split = self._summed
         scores, kinds, logs = (
             self.chain.by_slot(split),
-            self.chain.by_slot(trellis.kinds),
+            self.chain.by_slot(trellis.kinds.astype(int)),
             torch.from_numpy(trellis.logs),
         )
         for first, length in zip(timeline.firsts.tolist(), timeline.lengths, strict=True):

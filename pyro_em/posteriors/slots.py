@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,15 +32,20 @@ class Slots:
     def __init__(self, timeline: Timeline, timed: Sequence[Timed], plate: Plate | None, ends: Tensor) -> None:
         self.timeline, self.timed, self.plate, self.ends = timeline, timed, plate, ends
         self.terms: Sequence[Term] = [each.term for each in timed]
-        lengths, width = ends.numpy(), timeline.width
-        self.edges = np.concatenate([[0], lengths.cumsum()])
-        origins = (timeline.firsts[:, None] * width + torch.arange(width)).flatten().numpy()
-        self.slots = np.repeat(origins - self.edges[:-1] * width, lengths)  # of each step
-        self.slots += np.arange(0, len(self.slots) * width, width)
+        self.edges = np.concatenate([[0], ends.numpy().cumsum()])
         rows = 1 if plate is None else plate.size
         place = torch.arange(rows).view([-1 if own == plate else 1 for own in timeline.plates] or [1])
         place = place.expand(timeline.sizes or 1).flatten()
         self.row_of = (torch.arange(len(timeline.lengths))[:, None] * rows + place).flatten()  # of each series
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Of each step."""
+        width = self.timeline.width
+        origins = (self.timeline.firsts[:, None] * width + torch.arange(width)).flatten().numpy()
+        slots = np.repeat(origins - self.edges[:-1] * width, self.ends.numpy())
+        slots += np.arange(0, len(slots) * width, width)
+        return slots
 
     @property
     def all_ends(self) -> Tensor:
