@@ -14,6 +14,7 @@ from .sites import Plate, Site, holdings, with_holdings
 
 _MOST_NODES = 200  # behind one site; more means that its graph reaches back through the whole loop
 _PARTS = "value", "label", "present", "mask", "scale", "component"
+_PLAIN = int, float, str, type, torch.dtype, torch.Size, torch.memory_format, torch.device, type(None)
 _ALONG_ONE = {"softmax", "log_softmax", "sum", "logsumexp"}
 
 
@@ -53,8 +54,7 @@ class Template:
             return _Mark(kind.__name__, tuple([self._mark(part, numbers) for part in item]))
         if kind is slice:
             return _Mark("slice", (item.start, item.stop, item.step))
-        plain = int | float | str | type | torch.dtype | torch.Size | torch.memory_format | torch.device | None
-        return item if item is ... or isinstance(item, plain) else kind  # constraints are made afresh at each step
+        return item if item is ... or isinstance(item, _PLAIN) else kind  # constraints are made afresh at each step
 
     def _mark_node(self, node: Node) -> _Mark:
         if node.op is None and node.name in self._latents:
