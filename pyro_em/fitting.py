@@ -61,7 +61,8 @@ def fit(
         starts: How many starts to try. 1 means the model's own initial values; the default searches.
         accelerate: False gives textbook EM iterates.
         max_steps: The most updates of the parameters.
-        tol: Stop once the objective still to be gained is estimated below this many nats; 0 runs all steps.
+        tol: Stop once the objective still to be gained is estimated below this many nats, under SVI as far as its
+            noise allows; 0 runs all steps.
         init: Starting values by name, or an earlier fit.
         fixed: Names of parameters to hold at their starting values.
         weights: A frequency weight for each row.
@@ -73,8 +74,8 @@ def fit(
         optim: A Pyro optimiser, under SVI.
         loss: A Pyro ELBO, under SVI.
         kl_warmup: Steps over which the prior term's weight rises to 1, under SVI.
-        held_out: Data for early stopping, under SVI.
-        callback: Called as SVI trains.
+        held_out: Data for early stopping, or the share of the rows to set aside for it, under SVI.
+        callback: Called with a record of the progress as SVI trains. If it returns True, the fit stops.
         seed: The same seed gives the same fit. By default the draws continue from torch's generator.
         progress: Show a progress bar on work longer than a second.
 

@@ -48,14 +48,18 @@ def loop(x):
 
 def hidden(x):
     with pyro.plate("rows", len(x)):
-        pyro.sample("x", dist.DiscreteHMM(torch.zeros(2), moves().log(), dist.Normal(loc(), positive("sd", 1.0))), obs=x)
+        pyro.sample(
+            "x", dist.DiscreteHMM(torch.zeros(2), moves().log(), dist.Normal(loc(), positive("sd", 1.0))), obs=x
+        )
 
 
 def factor(link):
     def model(x):
         with pyro.plate("rows", len(x)):
             u = pyro.sample("u", dist.Normal(0.0, 1.0))
-            pyro.sample("x", dist.Normal(real("slope", 1.0) * link(u)[..., None], positive("sd", 1.0)).to_event(1), obs=x)
+            pyro.sample(
+                "x", dist.Normal(real("slope", 1.0) * link(u)[..., None], positive("sd", 1.0)).to_event(1), obs=x
+            )
 
     return model
 
@@ -72,7 +76,9 @@ def level(x):
 def long_form(discrete):
     def model(group, x):
         with pyro.plate("groups", 40):
-            own = pyro.sample("z", dist.Categorical(weights()) if discrete else dist.Normal(0.0, positive("spread", 1.0)))
+            own = pyro.sample(
+                "z", dist.Categorical(weights()) if discrete else dist.Normal(0.0, positive("spread", 1.0))
+            )
         with pyro.plate("rows", len(x)):
             pyro.sample("x", dist.Normal(loc()[own[group]] if discrete else own[group], positive("sd", 1.0)), obs=x)
 
