@@ -19,7 +19,7 @@ class DataError(ValueError):
 
 
 class FitWarning(UserWarning):
-    """The fit is finite but suspect: it did not converge, or a component collapsed or emptied."""
+    """A result is finite but needs care: it did not converge, say, or is degenerate, on a boundary or left out."""
 
 
 class FitInterrupted(KeyboardInterrupt):

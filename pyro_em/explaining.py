@@ -19,7 +19,7 @@ def explain(
 ) -> str:
     """Say which E-step and M-step each site and parameter gets under EM, and why any of them is slow.
 
-    The arguments are those of `fit`. A model that EM refuses is described too, with the reason.
+    The arguments mean what they do for `fit`. A model that EM refuses is described too, with the reason.
     """
     with isolated(0):
         reading = Reading(fixed=frozenset([fixed] if isinstance(fixed, str) else fixed))

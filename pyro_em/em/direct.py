@@ -17,6 +17,7 @@ from ..program.sites import base_constraint
 
 _NUDGE, _STUCK = 0.1, 0.9  # of a logarithm; and how much of that an EM step leaves, if it is stuck
 _SHIFTS = -2.0, 1.0, 2.5, 5.0, 9.0, 14.0, 20.0
+_SQUASHED = 4.0  # an unconstrained value at which something bounded has lost its slope
 _MOST_PROBED = 64
 _FURTHEST = 9.0  # that a logarithm falls in one leap
 
@@ -30,18 +31,21 @@ class Direct:
         program = plan.program
         held = [value for site in program.sites for key, value in program.arguments(site).items() if "scale" in key]
         spreads = inputs_of(*held)
-        flags, sizes = [], []
+        flags, sizes, bounded = [], [], []
         for (name, shape), part in zip(
             self.packing.shapes.items(), self.free[0].split(self.packing.sizes), strict=True
         ):
             constraint = base_constraint(plan.program.free[name].constraint)
-            is_matrix = constraint.event_dim == 2 and len(shape) > 1
+            is_matrix = constraint.event_dim == 2 and shape == plan.program.free[name].value.shape
             one_sided = hasattr(constraint, "lower_bound") and not hasattr(constraint, "upper_bound")
-            own = torch.eye(shape[-1], dtype=torch.bool) if is_matrix else torch.tensor(one_sided or name in spreads)
+            unbounded_spread = constraint is constraints.real and name in spreads
+            own = torch.eye(shape[-1], dtype=torch.bool) if is_matrix else torch.tensor(one_sided or unbounded_spread)
             flags.append(own.expand(shape).flatten())
+            squashed = hasattr(constraint, "upper_bound") or (constraint.event_dim == 2 and not is_matrix)
+            bounded.append(torch.full(part.shape, squashed))
             plain = part[~flags[-1]] if is_matrix or constraint is constraints.real else part[:0]
             sizes.append(torch.where(flags[-1], 1.0, float(plain.norm()) / max(len(plain), 1) ** 0.5 or 1.0))
-        self.logarithmic, self.sizes = torch.cat(flags), torch.cat(sizes)
+        self.logarithmic, self.sizes, self.bounded = torch.cat(flags), torch.cat(sizes), torch.cat(bounded)
 
     def _theta(self, free: Tensor) -> Tensor:
         return self.plan.encode(self.packing.unpack(free))
@@ -76,9 +80,10 @@ class Direct:
         return found - self.values(self.free)[0]
 
     def leap(self, tol: float, always: bool) -> Tensor | None:
-        """A θ that gains more than `tol`, or None. Unless `always`, one is sought only if a logarithm is stuck."""
+        """A θ that gains more than `tol`, or None. Unless `always`, one is sought only if something is stuck."""
         places, start = self.stuck(), self.free
-        if not len(places) and not always:
+        squashed = self.bounded & (self.free.abs() > _SQUASHED)
+        if not len(places) and not always and not squashed.any():
             return None
         if len(places):
             gains, best = self.probed(places).max(1)
@@ -86,6 +91,7 @@ class Direct:
             choices = torch.stack([shifts, shifts * (gains == gains.max())])
             choices = self.free + self.free.new_zeros(2, self.packing.size).index_copy(1, places, choices.double())
             start = choices[self.values(choices)[0].argmax(), None]
+        start = torch.where(squashed, start.sign(), start)  # a correlation of 1 could not leave, even if it is wrong
         step = quasi_newton(lambda step: _Marginal.apply(step, self, start), torch.zeros_like(start), 300, tol / 100)[0]
         free = start + torch.where(self.logarithmic, step.clamp(min=-_FURTHEST), step) * self.sizes
         return self._theta(free)[0] if self.values(free)[0] - self.values(self.free)[0] > tol else None

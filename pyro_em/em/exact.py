@@ -25,6 +25,7 @@ class ExactEM:
     The model is read at every call, and its plan is reused for as long as its dataflow and data stay the same.
     A latent with the role of a parameter is kept in the store under its site's name. If a plate subsamples, a step
     is one of online EM: the minibatch moves running statistics, on which the M-step is taken.
+    The attribute `guide` is the true posterior, as a Pyro guide.
 
     Args:
         model: An ordinary Pyro model.
@@ -62,7 +63,7 @@ class ExactEM:
             return -float(plan.expect(self._theta).objective)
 
     def e_step(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        """Keep the expected statistics for `m_step`, and return each discrete latent's marginal posterior."""
+        """Keep the expected statistics for `m_step`, and return each latent's marginal posterior."""
         self._expect(args, kwargs)
         assert self._last is not None
         if self._subsampled is not None:

@@ -68,6 +68,8 @@ def fingerprint(program: Program) -> list:
             if place not in sums:
                 sums[place] = checksum(item.numpy(force=True), threads.available())
             return item.shape, item.dtype, sums[place]
+        if isinstance(item, np.generic | range):
+            return item
         if isinstance(item, np.ndarray):
             return item.shape, item.dtype, checksum(item, 1)
         if isinstance(item, tuple | list):

@@ -71,7 +71,7 @@ def _opened(item: Any) -> tuple[Any, list]:
         used += [cell.cell_contents for cell in item.__closure__ or ()]
         modules = [each for each in used if isinstance(each, types.ModuleType) and not _is_library(each.__name__)]
         used += [vars(module)[name] for module in modules for name in sorted(names & vars(module).keys())]
-        return item.__code__, [*used, item.__defaults__, item.__kwdefaults__]
+        return item.__code__, [*used, item.__defaults__, item.__kwdefaults__, vars(item)]
     if isinstance(item, type):
         own = {} if _is_library(item.__module__) else vars(item)
         parts = [part for name, part in own.items() if not name.startswith("__") or callable(part)]

@@ -20,12 +20,14 @@ from .drafts import Draft, Slot, as_affine, padded, trace_entries
 from .entries import Entries, Pool, Unsuitable
 from .linear import MOST_COVARIATES, is_linear
 
+_FAR = 2.0**200  # so far out that an offset vanishes in the rounding, and leaves each slope exact
+
 
 def basis_of(program: Program, unit: Unit, latents: Sequence[Site]) -> dict[str, Tensor]:
-    """Values of the latents along a first dimension: all zero, and then each entry of u at 1, in every place."""
+    """Values of the latents along a first dimension: all zero, and then each entry of u at `_FAR`, in every place."""
     integrals = [integral_of(latent, unit) for latent in latents]
     sizes = [own.size for own in integrals]
-    vectors = torch.eye(sum(sizes) + 1, dtype=torch.float64)[:, 1:].split(sizes, 1)
+    vectors = torch.eye(sum(sizes) + 1, dtype=torch.float64)[:, 1:].mul(_FAR).split(sizes, 1)
     return {
         latent.name: part.reshape(len(part), *own.local).expand(len(part), *program.value(latent.value).shape)
         for latent, own, part in zip(latents, integrals, vectors, strict=True)
@@ -47,7 +49,7 @@ def on_basis(
     found = found if event else found.unsqueeze(-2)
     if found.shape[-1] < count:
         return torch.nn.functional.pad(found, (0, count - 1))
-    return torch.cat([found[..., :1], found[..., 1:] - found[..., :1]], -1)
+    return torch.cat([found[..., :1], (found[..., 1:] - found[..., :1]) / _FAR], -1)
 
 
 def _compact(tensor: Tensor, dims: int) -> Tensor:

@@ -231,9 +231,10 @@ class Kalman(Slots):
                 covariance = torch.stack([table[at] for table, at in tables])
             parts.append(term.moments(found[laid], weights, laid.by_entry(mean[..., dims]), laid.by_entry(covariance)))
         total = likelihood.sum(1) if self.weights is None else likelihood @ self.weights
-        return Sums(
-            with_infinity(total), parts, 1e-14 * self.scales.size * (1 if by_step is None else float(by_step.mean()))
-        )
+        # A line with a tiny scale is the difference of large numbers.
+        largest = sum(own.gradient.abs().amax((-2, -1)).mean() for own in resolved if own.gradient is not None)
+        size = self.scales.size + len(self.slots) * float((largest * mean.abs().mean()).nan_to_num(0, 0)) / 10
+        return Sums(with_infinity(total), parts, 1e-14 * size * (1 if by_step is None else float(by_step.mean())))
 
     def _guess(self, starts: int) -> Tensor:
         observed = [laid for laid in self.affine if not laid.term.is_prior and 4 * laid.present.sum() > len(self.slots)]  # type: ignore[attr-defined]

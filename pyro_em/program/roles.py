@@ -1,5 +1,8 @@
 """Decide which continuous latents are parameters with a prior, and which must be integrated out."""
 
+from collections import Counter
+from collections.abc import Mapping, Set
+
 import torch
 from torch import Tensor
 from torch.distributions import constraints
@@ -26,7 +29,7 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
     plates |= {name for site in observed for name, _ in site.loops}
     rows = {max(site.shape[: max(len(site.shape) - site.event_rank, 1)]) for site in observed if site.shape}
     parents = {name: inputs_of(*program.arguments(site).values()) & latents.keys() for name, site in latents.items()}
-    chained = {n for name in latents for p in parents[name] for g in parents[p] for n in (name, p, g)}
+    chained = _chained(latents, parents)
     scales = set(program.parameters) | {name for name, site in latents.items() if not _is_real(site)}
     picked, tabled, multiplied = _uses(program, observed, rows, scales)
 
@@ -47,6 +50,21 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
         elif name not in tabled and any(size in rows and size >= _FEW_ROWS for size in site.shape):
             reasons[name] = "has a value for each row"
     return reasons
+
+
+def _chained(latents: Mapping[str, Site], parents: Mapping[str, Set[str]]) -> set[str]:
+    """The latents in lines of three or more of one kind. A parameter that most steps use is not a step."""
+    children = Counter(parent for some in parents.values() for parent in some)
+    statements = Counter(site.statement for site in latents.values())
+
+    def kind(name: str) -> tuple:
+        return latents[name].value.shape, _is_real(latents[name])
+
+    def is_step(name: str) -> bool:
+        return statements[latents[name].statement] > 1 or children[name] <= max(2, len(latents) // 4)
+
+    before = {name: [own for own in some if is_step(own) and kind(own) == kind(name)] for name, some in parents.items()}
+    return {own for name in latents for one in before[name] for other in before[one] for own in (name, one, other)}
 
 
 def _is_real(site: Site) -> bool:

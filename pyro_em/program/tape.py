@@ -83,6 +83,8 @@ class Tape(Casting):
             return tuple(map(self._broadcast, items, func(*args)))
         if name in operations.BROADCASTS:
             return self._broadcast(args[0], func(*args, **kwargs))
+        if name == "squeeze" and not args[0].dim():  # which `vmap` would refuse
+            return args[0]
         if name in ("detach", "data"):
             return args[0]  # EM maximises the likelihood itself, whichever way gradients are told to flow
         if name == "view" and not isinstance(args[-1], torch.dtype):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +44,8 @@ class Template:
 
     def _mark(self, item: Any, numbers: bool = False) -> Any:
         """Something hashable for an argument. With `numbers`, Python numbers are holes too."""
+        if isinstance(item, np.generic | np.ndarray):
+            item = torch.tensor(item) if item.ndim else item.item()
         kind = type(item)
         if kind is Node:
             return self._marks.get(item) or self._mark_node(item)
@@ -54,7 +57,9 @@ class Template:
             return _Mark(kind.__name__, tuple([self._mark(part, numbers) for part in item]))
         if kind is slice:
             return _Mark("slice", (item.start, item.stop, item.step))
-        return item if item is ... or isinstance(item, _PLAIN) else kind  # constraints are made afresh at each step
+        if item is ... or isinstance(item, _PLAIN):
+            return item
+        return _Mark("other", kind)  # such as a constraint, which is made afresh at each step
 
     def _mark_node(self, node: Node) -> _Mark:
         if node.op is None and node.name in self._latents:
@@ -112,6 +117,8 @@ class _Stack:
                 return (tuple if item.kind == "tuple" else list)(map(self.resolve, item.what))
             case "slice":
                 return slice(*item.what)
+            case "other":
+                raise Irregular
             case "like":
                 return torch.empty(0, dtype=item.what)
         return item.what

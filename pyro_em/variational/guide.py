@@ -32,7 +32,7 @@ class AmortizedGuide(nn.Module):
 
     An encoder maps each row's observations and covariates to a distribution for each of its latents: categorical for a
     discrete one, with no mass on impossible states, and Gaussian, mapped onto the support, for a continuous one. Later
-    latents are conditioned on the discrete ones. A global latent gets a point estimate, as under EM.
+    latents are conditioned on the discrete ones. A parameter with a prior is a point, as under EM.
 
     Args:
         model: A Pyro model.

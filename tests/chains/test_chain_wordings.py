@@ -1,5 +1,6 @@
 """Every wording of a chain is rolled up, and gives the answers of brute force and of the unrolled model."""
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -163,3 +164,22 @@ def test_the_loop_runs_once_for_many_steps():
         assert em.evaluate_loss(y) == pytest.approx(enumerated_loss(model, y).item())
     shift = torch.tensor(-2.0)
     assert em.evaluate_loss(y) == pytest.approx(enumerated_loss(model, y).item())
+
+
+def test_numpy_scalars_and_a_squeezed_state_are_rolled_up():
+    month, gain = np.array([0, 1, 1, 0, 1, 0]), np.float32([1, 2, 1, 3, 2, 1])
+
+    def emission(state, y, t):
+        return dist.Normal(normal(state.squeeze(-1)).loc * gain[t] + table("season", 2)[month[t]], 1.0)
+
+    model = looped(emission)
+    assert at_start(model, Y).log_likelihood == pytest.approx(brute_force(model, Y)[0])
+
+
+def test_a_change_of_a_numpy_scalar_or_of_an_attribute_is_seen():
+    def model(y, column):
+        looped(lambda state, y, t: dist.Normal(table("loc", 2, 2)[column][state], model.sd))(y)
+
+    em = pyro_em.ExactEM(model)
+    for column, model.sd in [(0, 1.0), (0, 1.0), (1, 1.0), (1, 3.0)]:
+        assert em.evaluate_loss(Y, np.int64(column)) == pytest.approx(enumerated_loss(model, Y, column).item())

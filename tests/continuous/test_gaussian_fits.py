@@ -227,3 +227,45 @@ def test_a_switching_state_space_model_is_refused():
 
     with pytest.raises(pyro_em.IntractableError, match=r"'regime'.*'level'.*vae"):
         pyro_em.fit(model, noise(30))
+
+
+def slopes_model(root):
+    def model(group, x, y):
+        fixed, own_root = pyro.param("fixed", torch.zeros(x.shape[1])), root()
+        with pyro.plate("groups", 20):
+            own = pyro.sample("own", dist.MultivariateNormal(torch.zeros(2), scale_tril=own_root))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(x @ fixed + (own[group] * x[:, :2]).sum(1), positive("sd", 1.0)), obs=y)
+
+    return model
+
+
+def slopes_data(columns, seed):
+    x = torch.cat([torch.ones(120, 1), noise(120, columns - 1, seed=seed)], 1)
+    return GROUP, x, 5000 + 100 * (noise(20, 2, seed=seed + 10)[GROUP] * x[:, :2]).sum(1) + 50 * noise(120, seed=20)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_correlation_is_not_left_against_its_bound(seed):
+    def correlated():
+        return positive("scales", [1.0, 1.0])[:, None] * pyro.param("root", torch.eye(2), constraints.corr_cholesky)
+
+    models = slopes_model(correlated), slopes_model(lambda: tril("root", 2))
+    found, expected = (pyro_em.fit(model, *slopes_data(2, seed), starts=1).log_likelihood for model in models)
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_many_fixed_effects_keep_the_closed_form():
+    assert "Newton" not in pyro_em.explain(slopes_model(lambda: tril("root", 2)), *slopes_data(20, 0))
+
+
+def test_the_parameters_of_a_chain_may_have_priors():
+    def model(y):
+        shake, pull = pyro.sample("shake", dist.HalfCauchy(1.0)), pyro.sample("pull", dist.Normal(0.0, 1.0))
+        level = pyro.sample("first", dist.Normal(0.0, 1.0))
+        for t in range(len(y)):
+            level = pyro.sample(f"level_{t}", dist.Normal(pull * level, shake))
+            pyro.sample(f"y_{t}", dist.Normal(level, 0.3), obs=y[t])
+
+    fit = pyro_em.fit(model, noise(30).cumsum(0), starts=1)
+    assert fit.params.keys() == {"shake", "pull"} and fit.converged and fit.params["pull"] > 0.5
