@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .analysis import criteria
 from .analysis.ratio import RatioTest, ratio_test
-from .result import Fit, _warn
+from .result import Fit, warn
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,11 +29,11 @@ def compare(fits: Mapping[Any, Fit], by: str = "bic") -> "pd.DataFrame":
 
     table = pd.DataFrame(map(line, fits.values()), list(fits)).sort_values(by, kind="stable")
     table.insert(5, "delta", table[by] - table[by].min())
-    _warn(_degenerate(fits, "its criteria mean little"))
+    warn(_degenerate(fits, "its criteria mean little"))
     sizes = {name: criteria.sample_size(fit._estimate) for name, fit in fits.items()}
     if not math.isclose(min(sizes.values()), max(sizes.values()), rel_tol=1e-6):
         counts = ", ".join(f"{size:g} in {name!r}" for name, size in sizes.items())
-        _warn([f"the models cut the data into different numbers of rows ({counts}), so only `aic` compares them"])
+        warn([f"the models cut the data into different numbers of rows ({counts}), so only `aic` compares them"])
     return table
 
 
@@ -48,7 +48,7 @@ def likelihood_ratio_test(
             f"the null has {null.num_params} free parameters and the alternative {alternative.num_params}; "
             "give the smaller model first"
         )
-    _warn(_degenerate(fits, "the ratio means little"))
+    warn(_degenerate(fits, "the ratio means little"))
     statistic = 2 * (alternative.log_likelihood - null.log_likelihood)
     return ratio_test(null._estimate, alternative._estimate, statistic, replicates, seed, progress)
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Keywords = Mapping[str, Any] | None
 
 
-def _warn(messages: Iterable[str]) -> None:
+def warn(messages: Iterable[str]) -> None:
     for message in messages:
         warnings.warn(message, FitWarning, stacklevel=3)
 
@@ -59,7 +59,7 @@ class Fit:
         """The default kind of `errors`, in the shapes of `params`: NaN on a boundary, or where not identified."""
         found = self._uncertainty.errors()
         consequence = "without a standard error"
-        _warn(self._uncertainty.cautions(consequence, consequence, found.standard_errors))
+        warn(self._uncertainty.cautions(consequence, consequence, found.standard_errors))
         return found.standard_errors
 
     def errors(self, kind: str | None = None, *, clusters: Any = None) -> Errors:
@@ -71,7 +71,7 @@ class Fit:
             clusters: A label for each row. Rows with the same label may depend on each other.
         """
         found = self._uncertainty.errors(kind, clusters)
-        _warn(self._uncertainty.cautions(spreads=found.standard_errors))
+        warn(self._uncertainty.cautions(spreads=found.standard_errors))
         return found
 
     @property
@@ -252,7 +252,7 @@ class Fit:
         """
         request = Request(draws, method, latents, clusters, coords or {}, dims or {}, max_entries, progress)
         converted, notes = conversion.to_arviz(self._uncertainty, request, seed)
-        _warn(notes)
+        warn(notes)
         return converted
 
     @property

@@ -191,7 +191,7 @@ class ScaledFit(Fit):
         for group in ("observed_data", "constant_data"):
             if group in converted:
                 delattr(converted, group) if hasattr(converted, "add_groups") else converted.__delitem__(group)
-        result._warn(note for note in notes if not note.startswith("left out"))
+        result.warn(note for note in notes if not note.startswith("left out"))
         return converted
 
     @property

@@ -10,24 +10,24 @@ from ..program import Call, Program, Role, record
 from ..program.graph import leaves
 from ..program.hidden import hides_chain
 
-_SUBSET = 8192  # rows, or steps of series
+SUBSET = 8192  # rows, or steps of series
 _STRETCH = 64  # consecutive steps taken from a long series
-_FEWEST_SERIES = 8
+FEWEST_SERIES = 8
 
 
 def small_plan(plan: Plan, weights: Tensor | None) -> Plan | None:
     """The plan for some of the rows, or for stretches of long series; None if the data is small or cannot be cut."""
     program, call, rows = plan.program, plan.program.call, None
-    size = max(_SUBSET, 256 * max((int(site.num_states) for site in plan.view.summed), default=1))
+    size = max(SUBSET, 256 * max((int(site.num_states) for site in plan.view.summed), default=1))
     steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
-    wanted = max(size // steps, _FEWEST_SERIES)
+    wanted = max(size // steps, FEWEST_SERIES)
     if program.row_plate is not None and program.rows >= 4 * wanted:
-        rows = _spread(wanted, program.rows)
+        rows = spread(wanted, program.rows)
         call = program.take(rows)
     hidden = [site for site in program.sites if hides_chain(site)]
     wanted = size // (program.rows if rows is None else len(rows)) // _STRETCH + 1
     if len(hidden) == 1 and steps >= 4 * wanted * _STRETCH:
-        times = (_spread(wanted, steps // _STRETCH)[:, None] * _STRETCH + torch.arange(_STRETCH)).flatten()
+        times = (spread(wanted, steps // _STRETCH)[:, None] * _STRETCH + torch.arange(_STRETCH)).flatten()
         call = _cut_in_time(program, call, times, steps)
     if call is program.call or all(getattr(part.engine, "compressed", None) for part in plan.parts):
         return None
@@ -40,7 +40,7 @@ def small_plan(plan: Plan, weights: Tensor | None) -> Plan | None:
     return None
 
 
-def _spread(count: int, size: int) -> Tensor:
+def spread(count: int, size: int) -> Tensor:
     """One random place in each of `count` equal parts."""
     return torch.randint(size // count, (count,)) + torch.arange(count) * size // count
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import DataError
 from .casting import is_gap
-from .sites import JOINT_NORMALS, _log_prob
+from .sites import JOINT_NORMALS, log_prob_of_seen
 from .statements import peel
 from .tape import broadcast_shape
 from .values import some_value
@@ -62,7 +62,7 @@ class Gappy(MaskedDistribution):
                     f"a value of a {type(base).__name__} is partly missing. Drop that row, or make all of it NaN.",
                 )
             filled = torch.where(gaps, some_value(base, torch.float64).detach().to(value.dtype), value)
-            log_prob = torch.where(entries.all(-1), 0.0, _log_prob(base, filled, ~gaps if partly else None))
+            log_prob = torch.where(entries.all(-1), 0.0, log_prob_of_seen(base, filled, ~gaps if partly else None))
         log_prob = log_prob if mask is None else torch.where(mask, log_prob, 0.0)
         log_prob = log_prob.expand(broadcast_shape(log_prob.shape, self.batch_shape + self.event_shape[:rank]))
         return dist.util.sum_rightmost(log_prob, rank)

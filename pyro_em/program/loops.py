@@ -25,7 +25,7 @@ def roll_loops(program: Program, series: Sequence[Sequence[Site]]) -> Timeline:
     if not marked and max(map(len, latents)) < 3:
         raise Irregular
     since = min(program.value(some[0].value).time for some in latents)
-    templates = [[Template(program, site, number, since) for site in sites] for sites in _with_gaps_alike(series)]
+    templates = [[Template(program, site, number, since) for site in sites] for sites in with_gaps_alike(series)]
     longest = max(range(len(series)), key=lambda index: len(latents[index]))
     carried = _count_carried(templates[longest], number, len(latents[longest]))
     period = _period(templates[longest], latents, longest, number, carried)
@@ -91,7 +91,7 @@ def _kind(site: Site) -> tuple:
     return site.role, site.shape, site.plates, value.shape, value.dtype, site.role is Role.SUMMED and site.num_states
 
 
-def _with_gaps_alike(series: Sequence[Sequence[Site]]) -> Sequence[Sequence[Site]]:
+def with_gaps_alike(series: Sequence[Sequence[Site]]) -> Sequence[Sequence[Site]]:
     """A step with no gap is to have the structure of those with one."""
     gappy = {site.statement for sites in series for site in sites if site.present is not None}
 

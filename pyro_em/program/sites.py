@@ -138,10 +138,10 @@ class Site:
             if self.present is not None and type(self.distribution) is dist.DiscreteHMM:
                 return _without_gaps(self.distribution, self.present).log_prob(self.value)
             if self.component is None:
-                return _log_prob(self.distribution, self.value, self.present)
+                return log_prob_of_seen(self.distribution, self.value, self.present)
             dim = -1 - self.component_rank - len(self.distribution.event_shape)
             present = None if self.present is None else self.present.expand(self.value.shape).unsqueeze(dim)
-            return self.pick(_log_prob(self.distribution, self.value.unsqueeze(dim), present), 0)
+            return self.pick(log_prob_of_seen(self.distribution, self.value.unsqueeze(dim), present), 0)
 
     def weighted_log_prob(self) -> Tensor:
         """With missing entries, mask and scale applied. A summed latent's prior sums to 1, so it takes no mask."""
@@ -193,7 +193,7 @@ class Site:
             return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
 
 
-def _log_prob(distribution: Any, value: Tensor, present: Tensor | None) -> Tensor:
+def log_prob_of_seen(distribution: Any, value: Tensor, present: Tensor | None) -> Tensor:
     """The coordinates that a multivariate Normal lacks are integrated out."""
     if present is None or not isinstance(distribution, JOINT_NORMALS):
         return distribution.log_prob(value)

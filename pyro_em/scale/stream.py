@@ -106,9 +106,9 @@ class Stream:
         # The rows that a fit in memory would draw, unless they would take too much room.
         states = max((int(site.num_states) for site in plan.view.summed), default=1)
         steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
-        size = max(max(subset._SUBSET, 256 * states) // steps, subset._FEWEST_SERIES)
+        size = max(max(subset.SUBSET, 256 * states) // steps, subset.FEWEST_SERIES)
         size = min(size, max(sources.HELD_BYTES * table.rows // table.size, len(table.sample)), table.rows)
-        rows = table.take(self.ranks.first(lambda: subset._spread(size, table.rows)))
+        rows = table.take(self.ranks.first(lambda: subset.spread(size, table.rows)))
         return self.reference.plan_on(self.reference.anchor(rows) if self.reference.extra else rows)
 
     def minibatches(self, size: int) -> Iterator[Pooled]:

@@ -47,7 +47,7 @@ class Approximation:
     ) -> None:
         self.program, self.params, self.values, self.buffers = program, params, values, buffers
         self.function: Any = guide
-        self._trained_on = trained_on or _digest(program.call)
+        self._trained_on = trained_on or digest_of(program.call)
         self._last: tuple[Program, Answers, Callable[..., Any]] | None = None
 
     @cached_property
@@ -137,7 +137,7 @@ class Approximation:
         else:
             layout = Layout(program)
             with torch.random.fork_rng(devices=[]):  # so that what is drawn next does not depend on this cache
-                if (self._is_amortized or _digest(program.call) == self._trained_on) and self._keeps_rows_apart:
+                if (self._is_amortized or digest_of(program.call) == self._trained_on) and self._keeps_rows_apart:
                     pair, guide, values = Pair(layout, propose(self.function, layout)), self.function, self.values
                 else:
                     pair, guide, values = self._solved(layout)
@@ -199,7 +199,7 @@ class FittedGuide(Bound):
     def _run_automatic(self, call: Call) -> dict[str, Tensor]:
         owner, trained = self.approximation, self.approximation.program
         with unhandled(), isolated(0):
-            same = owner._last is not None and _digest(call) == _digest(owner._last[0].call)
+            same = owner._last is not None and digest_of(call) == _digest(owner._last[0].call)
             roles = {site.name: "integrate" for site in trained.sites if site.role is Role.INTEGRATED}
             reading = replace(trained.reading, values=owner.params)
             program = owner._last[0] if same and owner._last else record(call, reading, roles, strict=False)
@@ -213,7 +213,7 @@ class FittedGuide(Bound):
             return point_masses(program) | draw()
 
 
-def _digest(call: Call) -> str:
+def digest_of(call: Call) -> str:
     """A fingerprint of a call's data."""
     digest = hashlib.blake2b(digest_size=16)
     given = [list(item.values()) if isinstance(item, dict) else item for item in (*call.args, *call.kwargs.values())]

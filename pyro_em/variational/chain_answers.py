@@ -19,7 +19,7 @@ from .chain import ChainPair
 from .guide import subsampled_plates, within
 from .heads import gaussian
 from .path import Thread
-from .scoring import _mean as mean_of
+from .scoring import mean_of
 
 # Entries that the draws made together may hold.
 BLOCK = 2**21

@@ -13,7 +13,7 @@ from torch.distributions import biject_to, constraints
 from ..program import Node, Parameter, Plate, Program, Role, Site, Timeline, rolled
 from ..program.casting import Casting
 from ..program.drawing import mapped, value_shape
-from ..program.loops import _with_gaps_alike
+from ..program.loops import with_gaps_alike
 from ..program.templates import Irregular, Template, stacked_site
 from .heads import plain_support
 from .layout import Layout
@@ -119,7 +119,7 @@ class Path:
         since = min(node.time for node in nodes.values())
         for name, node in nodes.items():  # its index is then a constant, which a strand stacks like any other
             node.name, node.op, node.args = "getitem", operator.getitem, (source, self.index[name])
-        alike = {site.name: site for site in _with_gaps_alike([recording.sites])[0]}
+        alike = {site.name: site for site in with_gaps_alike([recording.sites])[0]}
         indices = set(map(id, self.index.values()))
         firsts = torch.tensor([0, *(unit.rows for unit in recording.units)]).cumsum(0).tolist()
         unit_of = {

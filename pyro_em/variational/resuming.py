@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .approximation import _digest
+from .approximation import digest_of
 from .ascent import Ascent
 from .guide import AmortizedGuide, heads_from
 from .history import History
@@ -25,14 +25,14 @@ def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Te
         "random": random,
         "heads": guide.state()["heads"] if isinstance(guide, AmortizedGuide) else [],  # the start may have moved them
     }
-    state |= {"data": _digest(common.pair.program.call), "score": _score(common)}
+    state |= {"data": digest_of(common.pair.program.call), "score": _score(common)}
     return state | {"lines": list(history.lines), "marks": dict(history.marks)}
 
 
 def restore_weights(state: Mapping[str, Any], common: Trainer, guide: Any) -> None:
     """Raise unless the data is the same, and the weights give the score that they did."""
     fits = [tensor.shape for tensor in state["weights"]] == [tensor.shape for tensor in common.weights.state]
-    if fits := fits and state["data"] == _digest(common.pair.program.call):
+    if fits := fits and state["data"] == digest_of(common.pair.program.call):
         common.weights.restore(state["weights"])
         if isinstance(guide, AmortizedGuide) and [h.name for h in guide.heads] == [h["name"] for h in state["heads"]]:
             guide.heads = heads_from(state["heads"])

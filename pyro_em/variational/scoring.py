@@ -82,7 +82,7 @@ class Scorer:
         log_prob = log_prob if site.seen is None else torch.where(site.seen, log_prob, 0.0)
         yield self._term("data", site, self._weighted(log_prob, site, site))
         if self.wanted is Wanted.MEANS and not isinstance(site.distribution, dist.Unit):
-            mean = _mean(site)
+            mean = mean_of(site)
             yield self._term("mean", site, mean.expand(site.shape + mean.shape[len(site.shape) :]), entries=True)
 
     def _latent(self, site: Site, guide: Site | None) -> Iterator[Term]:
@@ -216,7 +216,7 @@ def _agrees(site: Site) -> Tensor:
     return allowed.flatten(-event_dim).all(-1) if event_dim else allowed
 
 
-def _mean(site: Site) -> Tensor:
+def mean_of(site: Site) -> Tensor:
     """The expected observation. A category has none, so its probabilities stand in."""
     coded = isinstance(site.distribution, torch.distributions.Categorical)
     try:
