@@ -199,7 +199,7 @@ class FittedGuide(Bound):
     def _run_automatic(self, call: Call) -> dict[str, Tensor]:
         owner, trained = self.approximation, self.approximation.program
         with unhandled(), isolated(0):
-            same = owner._last is not None and digest_of(call) == _digest(owner._last[0].call)
+            same = owner._last is not None and digest_of(call) == digest_of(owner._last[0].call)
             roles = {site.name: "integrate" for site in trained.sites if site.role is Role.INTEGRATED}
             reading = replace(trained.reading, values=owner.params)
             program = owner._last[0] if same and owner._last else record(call, reading, roles, strict=False)
