@@ -16,8 +16,8 @@ from ..program.sites import base_constraint
 from .weighting import is_lone_series, step_terms
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
-_NOTHING = 0.01  # nats
-_LIFTS = torch.arange(25, dtype=torch.float64)  # of a logarithm
+_NOTHING, _NOTHING_A_ROW = 0.01, 3e-5  # nats
+_LIFTS = torch.arange(50, dtype=torch.float64) / 2  # of a logarithm
 LOWEST_LOG = -150.0  # as good as zero, yet second derivatives do not overflow
 
 
@@ -62,12 +62,13 @@ class Surface:
         """
         direct = Direct(self.plan, self.plan.encode(self.params)[0])
         places, start = direct.stuck(), direct.values(direct.free)[0]
-        for place in places[direct.probed(places)[:, 0] > -_NOTHING / 10] if len(places) else ():
+        allowed = max(_NOTHING, _NOTHING_A_ROW * self.plan.view.rows)
+        for place in places[direct.probed(places)[:, :2].amax(1) > -_NOTHING / 10] if len(places) else ():
             points = direct.free.repeat(len(_LIFTS), 1).index_add_(1, place[None], _LIFTS[:, None])
             losses = start - torch.cat([direct.values(block)[0] for block in points.split(self._size)])
-            if (losses > 0.5).any():
+            if (losses > 50 * allowed).any():
                 self.vanished[place] = True
-                self.centre[place] += _LIFTS[: int((losses > _NOTHING).long().argmax())][-1:].sum()
+                self.centre[place] += _LIFTS[: int((losses > allowed).long().argmax())][-1:].sum()
 
     def is_matrix(self, name: str) -> bool:
         """Whether a parameter's constraint is on whole matrices."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..analysis.groups import latent_sites
 from ..analysis.observations import covariates, data_sites, observed
+from ..analysis.weighting import row_view
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..planning import Plan
@@ -60,7 +61,7 @@ def some_rows(rows: int, most: int) -> Tensor:
 
 def by_row(estimate: Estimate, site: Site, marginal: Any) -> Tensor:
     """A discrete latent's probabilities, of shape (rows, states)."""
-    if not site.distribution.has_enumerate_support or site.plates != (estimate.program.row_plate,):
+    if not site.distribution.has_enumerate_support or site.plates != (row_view(estimate).row_plate,):
         raise ValueError(f"the latent {site.name!r} is not one discrete class for each row, as this picture needs")
     states = marginal.enumerate_support(expand=False)
     return marginal.log_prob(states).exp().reshape(len(states), -1).T

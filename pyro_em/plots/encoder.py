@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..analysis.groups import fitted_modules, latent_sites
+from ..analysis.weighting import row_view
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..program import Role, Site, isolated
@@ -59,10 +60,11 @@ def _classes(estimate: Estimate, site: Site, learned: Any, ax: Axes | None) -> A
 
 
 def _density(estimate: Estimate, site: Site, learned: Any, row: int, ax: Axes | None) -> Axes:
-    program = estimate.program
+    program, plan = row_view(estimate), estimate.plan
     rows, shape = program.rows, value_shape(site)
-    width = torch.Size(shape).numel() // rows
-    if latent_sites(program) != [site] or site.plates[:1] != (program.row_plate,) or shape[0] != rows or width > 2:
+    width, gaussian = torch.Size(shape).numel() // rows, plan is not None and not plan.approximation
+    alone = latent_sites(program) == [site] and (gaussian or rows == estimate.program.rows)
+    if not alone or site.plates[:1] != (program.row_plate,) or shape[0] != rows or width > 2:
         raise IntractableError(
             f"the exact posterior of {site.name!r} is found on a grid, so it must be the model's only latent, "
             "with one or two numbers for each row"
@@ -74,10 +76,16 @@ def _density(estimate: Estimate, site: Site, learned: Any, row: int, ax: Axes | 
     lines = [torch.linspace(m - 6 * s, m + 6 * s, side) for m, s in zip(draws.mean(0), draws.std(0), strict=True)]
     points = torch.cartesian_prod(*lines).view(-1, 1, *shape[1:])
     inside = support_of(site.distribution).check(points).reshape(len(points), -1).all(1)
-    amortized = torch.cat(
-        [learned.log_prob(some).reshape(len(some), rows, -1)[:, row].sum(1) for some in points[inside].split(256)]
-    )
-    logs = {"exact": _log_joint(estimate, site, row, points[inside]), "amortized": amortized}
+
+    def at_row(marginal: Any) -> Tensor:
+        blocks = points[inside].split(256)
+        return torch.cat([marginal.log_prob(some).reshape(len(some), rows, -1)[:, row].sum(1) for some in blocks])
+
+    if plan is not None and gaussian:
+        exact = at_row(plan.posterior(estimate.params).marginals()[site.name])
+    else:
+        exact = _log_joint(estimate, site, row, points[inside])
+    logs = {"exact": exact, "amortized": at_row(learned)}
 
     ax = axes(ax)
     for colour, (label, log_density) in enumerate(logs.items()):

@@ -5,6 +5,7 @@ import math
 
 import arviz as az
 import gaussian_zoo as zoo
+import matplotlib.pyplot as plt
 import pandas as pd
 import pyro
 import pyro.distributions as dist
@@ -15,6 +16,7 @@ from oracle import positive, real
 from pyro.poutine.scale_messenger import ScaleMessenger
 
 import pyro_em
+from pyro_em.models import factor_analysis
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -95,6 +97,14 @@ def test_weights_that_cannot_work_are_refused():
         pyro_em.fit(slopes, *trials(), weights=torch.ones(18), inference="vae")
 
 
+def test_the_picture_of_a_groups_posterior():
+    fit = pyro_em.fit(slopes, *trials(), inference="vae", seed=0)
+    ax, exact = pyro_em.plots.posteriors(fit, row=17), sleep().posterior()["effects"]
+    outline = torch.tensor(ax.collections[0].get_paths()[0].vertices)
+    plt.close("all")
+    assert ((outline.amax(0) + outline.amin(0)) / 2).tolist() == pytest.approx(exact.mean[17].tolist(), abs=1)
+
+
 def test_a_model_inside_effect_handlers():
     fit = pyro_em.fit(ScaleMessenger(1.0)(ScaleMessenger(1.0)(slopes)), *trials(), seed=0)
     assert set(fit.to_arviz(20).constant_data) == {"subject", "day"}
@@ -136,3 +146,16 @@ def test_an_absent_effect_is_flagged_and_the_rest_keep_their_errors():
     assert found.boundary["spread"] and found.standard_errors["spread"].isnan()
     assert float(found.standard_errors["mean"]) == pytest.approx(float(y.std(correction=0)) / 80**0.5, rel=0.01)
     assert float(found.standard_errors["sd"]) == pytest.approx(float(y.std(correction=0)) / 160**0.5, rel=0.01)
+
+
+@pytest.mark.parametrize("rows", [300, 100_000])
+def test_a_heywood_case_leaves_its_items_mean_and_loading_their_errors(rows):
+    own = zoo.noise(rows, 4, seed=1)
+    mixing = torch.tensor([[1.0, 0.7, 0.6, 0.5], [0, 0.7, -0.4, 0], [0, 0, 0.7, -0.3], [0, 0, 0, 0.7]])
+    x = own @ mixing
+    with pytest.warns(pyro_em.FitWarning, match="boundary"):
+        fit = pyro_em.fit(factor_analysis.model, x, seed=0)
+    found = fit.errors()
+    assert found.boundary["noise"].tolist() == [True, False, False, False]
+    torch.testing.assert_close(found.standard_errors["mean"], x.std(0) / rows**0.5, rtol=0.02, atol=0)
+    assert float(found.standard_errors["loadings"][0, 0]) == pytest.approx(float(x[:, 0].std()) / (2 * rows) ** 0.5, rel=0.02)

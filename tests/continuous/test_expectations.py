@@ -123,6 +123,24 @@ def test_a_mixture_of_partly_missing_normals(wording):
     assert fit.bound().elbo == pytest.approx(fit.log_likelihood)
 
 
+@pytest.mark.parametrize("wording", ["loop", "site"])
+def test_partly_missing_normals_in_a_chain_without_memory(wording):
+    def model(x):
+        means, tril = zoo.matrix("means", 2, 3), zoo.tril("tril", 3)
+        if wording == "site":
+            emission = dist.MultivariateNormal(means, scale_tril=tril)
+            pyro.sample("x", dist.DiscreteHMM(torch.zeros(2), weights().log().expand(2, 2), emission), obs=x)
+        k = 0
+        for t in pyro.markov(range(len(x) * (wording == "loop"))):
+            k = pyro.sample(f"k_{t}", dist.Categorical(weights().expand(2, 2)[k]))
+            pyro.sample(f"x_{t}", dist.MultivariateNormal(means[k], scale_tril=tril), obs=x[t])
+
+    x = with_gaps(zoo.X)
+    fit = unfitted(model, x)
+    expected = mixture_mean(weights().detach(), fit.params["means"], [fit.params["tril"] @ fit.params["tril"].T] * 2, x)
+    torch.testing.assert_close(fit.impute(stacked=True)["x"], expected)
+
+
 @pytest.mark.parametrize("inference", ["em", "vae"])
 def test_a_mixture_of_factor_analysers(inference):
     x = with_gaps(zoo.X)
@@ -219,6 +237,15 @@ def test_with_no_exact_posterior_the_encoder_imputes():
     nan = math.nan
     found = unfitted(model, torch.tensor([[3, nan], [nan, nan], [0, 0]]), inference="vae").impute()["x"]
     torch.testing.assert_close(found, torch.tensor([[3.0, 3], [1, 2], [0, 0]]), atol=1e-3, rtol=0)
+
+
+def test_a_masked_one_hot_value_gets_its_likeliest_category():
+    def model(x, seen):
+        with pyro.plate("rows", len(x)), poutine.mask(mask=seen):
+            pyro.sample("x", dist.OneHotCategorical(logits=real("logits", [0.0, 1.0, 0.5])), obs=x)
+
+    found = unfitted(model, torch.eye(3), torch.tensor([False, True, True])).impute()["x"]
+    assert found.tolist() == [[0, 1, 0], [0, 1, 0], [0, 0, 1]]
 
 
 def test_complete_data_comes_back_as_a_copy():
