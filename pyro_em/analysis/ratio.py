@@ -66,7 +66,7 @@ def _unweighted(estimate: Estimate) -> Program:
     if rows is None or (program := written_out(estimate.program, rows)) is None:
         raise ValueError(
             "the test simulates each row on its own, so `weights` must be whole numbers, "
-            "and the model must take all its data as arguments"
+            "not for the groups of long data, and the model must take all its data as arguments"
         )
     return program
 
