@@ -6,20 +6,21 @@ import matplotlib.pyplot as plt
 import pytest
 
 ROOT = Path(__file__).parent.parent
-FRAGMENTS = {"arviz.md", "saving.md", "vae.md"}  # their blocks use the reader's own model and data
-PRINTS = {"continuous.md": "tensor("}  # the other pages print a fit or a plan with a discrete latent
+# The other pages print a fit or a plan with a discrete latent.
+PRINTS = {"continuous.md": "tensor(", "arviz.md": "elpd", "vae.md": "KL gap"}
 
 
 def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
 
 
-PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if p.name not in FRAGMENTS and code_of(p)]
+PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if code_of(p)]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 @pytest.mark.filterwarnings("ignore::FutureWarning:arviz")  # it announces its next version on import
-def test_the_pages_code_runs_and_prints(page, capsys):
+def test_the_pages_code_runs_and_prints(page, capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     exec(code_of(page), {})
     plt.close("all")
     assert PRINTS.get(page.name, "summed out") in capsys.readouterr().out

@@ -142,11 +142,8 @@ def _outcome(plan: Plan, climb: Climb, running: bool = False) -> Outcome:
         )
     if empty := [] if running else diagnosis.describe_empty(plan, theta):
         notes.append(f"{'; '.join(empty[:5])} are empty: no row belongs to them, so they keep their last values")
-    vanished = (
-        []
-        if running or not (plan.has_integrals and plan.program.free)
-        else Direct(plan, climb.theta).at_boundary(_FLAT)
-    )
+    settled_down = climb.converged and not running and plan.has_integrals and plan.program.free
+    vanished = Direct(plan, climb.theta).at_boundary(_FLAT) if settled_down else []
     if vanished:
         notes.append(
             f"the spread {', '.join(vanished[:8])} is at the boundary: the likelihood is highest where it is 0. "
