@@ -19,7 +19,7 @@ DEFAULT_TOL = 1e-6
 DEFAULT_MAX_STEPS = 5000
 # The slowest direction may not have shown itself yet, so at least this many steps are assumed to remain.
 _LEAST_REMAINING = 50
-_LEAP_EVERY = 20  # steps
+_LEAP_EVERY, _MOST_CRAWLS = 20, 2  # steps; and leaps
 _LARGE_STATE = 2048  # beyond this many numbers, statistics are not kept for the history's sake
 _COUNTERS = "converged", "slowest", "plain_steps", "failures", "revival"
 
@@ -88,6 +88,7 @@ class Climb:
     slowest: float = _LEAST_REMAINING  # 1 / (1 − the slowest rate of convergence seen)
     plain_steps: int = 1  # to take before the next jump
     failures: int = 0  # of jumps, in a row
+    crawls: int = 0  # long leaps that gained little
     revival: Tensor | None = None  # a θ to try before stopping
 
     @property
@@ -203,7 +204,10 @@ class Climbs:
     def _leap(self, climb: Climb, always: bool) -> Tensor | None:
         if not self.plan.has_integrals or not self.plan.program.free:
             return None
-        return Direct(self.plan, climb.theta).leap(max(self.rule.tol, 10 * climb.rounding), always)
+        direct = Direct(self.plan, climb.theta)
+        theta = direct.leap(max(self.rule.tol, 10 * climb.rounding), always)
+        climb.crawls += direct.crawled and self.rule.tol > 0
+        return theta
 
     def _candidates(
         self, climbs: Sequence[Climb], lanes: np.ndarray, jumping: list[bool], metric: np.ndarray
@@ -266,5 +270,10 @@ class Climbs:
         climb.status = f"converged in {before}{len(climb.lines) - 1} steps, to within {self.rule.tol:g} nats"
 
     def _limit(self, climb: Climb) -> str:
+        if climb.crawls >= _MOST_CRAWLS:
+            return (
+                "stopped on a ridge, which rises ever more slowly and may have no top. The data hardly identify some "
+                "parameters: give each latent a scale, by fixing a variance or a loading"
+            )
         reached = len(climb.lines) + self.rule.taken > self.rule.max_steps
         return f"stopped at max_steps={self.rule.max_steps}, before convergence" if reached else ""

@@ -59,7 +59,7 @@ def quasi_newton(objective: Objective, free: Tensor, iterations: int, tol: float
         # The line search needs a finite value to retreat from.
         return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -(gradient * units).flatten().numpy()
 
-    options = {"maxiter": iterations, "ftol": tol, "gtol": 0}
+    options = {"maxiter": iterations, "ftol": tol, "gtol": 0, "maxcor": 30}
     trial = point(minimize(loss, free.new_zeros(free.numel()).numpy(), jac=True, method="L-BFGS-B", options=options).x)
     gain = objective(trial) - before
     return torch.where(gain[:, None] > 0, trial, free), torch.where(gain > 0, gain, 0)

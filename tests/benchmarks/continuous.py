@@ -21,7 +21,7 @@ def state_space_workload(steps, sensors, states):
     return y, moves + 0.02 * generator.normal(size=moves.shape), loadings + 0.2 * generator.normal(size=loadings.shape)
 
 
-def state_space_model(first_moves, first_loadings):
+def state_space_model(first_moves, first_loadings, identified=False):
     sensors, states = first_loadings.shape
 
     def model(y):
@@ -35,7 +35,7 @@ def state_space_model(first_moves, first_loadings):
         )
         start = dist.MultivariateNormal(torch.zeros(states).double(), torch.eye(states).double())
         pyro.sample(
-            "y", dist.GaussianHMM(start, moves, normal("shake", states), loadings, normal("errors", sensors)), obs=y
+            "y", dist.GaussianHMM(start, moves, start if identified else normal("shake", states), loadings, normal("errors", sensors)), obs=y
         )
 
     return model
