@@ -14,10 +14,8 @@ def model(group: Tensor, x: Tensor, z: Tensor, y: Tensor) -> None:
     fixed = pyro.param("fixed", torch.zeros(x.shape[1]))
     tril = pyro.param("tril", lambda: deviation(y) * torch.eye(z.shape[1]), constraint=constraints.lower_cholesky)
     sd = pyro.param("sd", lambda: deviation(y), constraint=constraints.positive)
-    zero = torch.zeros(z.shape[1])
-    prior = dist.MultivariateNormal(zero, scale_tril=tril) if len(zero) > 1 else dist.Normal(zero, tril[0]).to_event(1)
     with pyro.plate("groups", int(group.max()) + 1):
-        effects = pyro.sample("effects", prior)
+        effects = pyro.sample("effects", dist.MultivariateNormal(torch.zeros(z.shape[1]), scale_tril=tril))
     with pyro.plate("rows", len(y)):
         pyro.sample("y", dist.Normal(x @ fixed + (z * effects[group]).sum(-1), sd), obs=y)
 

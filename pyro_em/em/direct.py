@@ -18,7 +18,7 @@ from ..program.sites import base_constraint
 _NUDGE, _STUCK = 0.1, 0.9  # of a logarithm; and how much of that an EM step leaves, if it is stuck
 _SHIFTS = -2.0, 1.0, 2.5, 5.0, 9.0, 14.0, 20.0
 _SQUASHED = 4.0  # an unconstrained value at which something bounded has lost its slope
-_ITERATIONS, _CRAWL = 300, 0.1  # a leap that takes them all, and gains fewer nats than that, is on a ridge
+_ITERATIONS, _CRAWL = 300, 0.1  # a leap that gains fewer nats is a crawl, or four if it took them all
 _MOST_PROBED = 64
 _FURTHEST = 9.0  # that a logarithm falls in one leap
 
@@ -29,7 +29,7 @@ class Direct:
     def __init__(self, plan: Plan, theta: Tensor) -> None:
         self.plan, self.packing = plan, Packing(plan.program.free)
         self.free = self.packing.pack(plan.decode(theta[None]), 1)
-        self.crawled, self._passes, program = False, 0, plan.program
+        self.crawled, self._passes, program = 0, 0, plan.program
         held = [value for site in program.sites for key, value in program.arguments(site).items() if "scale" in key]
         spreads = inputs_of(*held)
         flags, sizes, bounded = [], [], []
@@ -94,10 +94,12 @@ class Direct:
             choices = self.free + self.free.new_zeros(2, self.packing.size).index_copy(1, places, choices.double())
             start = choices[self.values(choices)[0].argmax(), None]
         start = torch.where(squashed, start.sign(), start)  # a correlation of 1 could not leave, even if it is wrong
-        step = quasi_newton(lambda step: _Marginal.apply(step, self, start), torch.zeros_like(start), _ITERATIONS, tol / 100)[0]
+        step = quasi_newton(
+            lambda step: _Marginal.apply(step, self, start), torch.zeros_like(start), _ITERATIONS, tol / 100
+        )[0]
         free = start + torch.where(self.logarithmic, step.clamp(min=-_FURTHEST), step) * self.sizes
         gain = float(self.values(free)[0] - self.values(self.free)[0])
-        self.crawled = self._passes > _ITERATIONS and tol < gain < _CRAWL
+        self.crawled = (gain < _CRAWL) * (4 if self._passes > _ITERATIONS else int(always))
         return self._theta(free)[0] if gain > tol else None
 
     def at_boundary(self, tol: float) -> list[str]:

@@ -19,7 +19,7 @@ DEFAULT_TOL = 1e-6
 DEFAULT_MAX_STEPS = 5000
 # The slowest direction may not have shown itself yet, so at least this many steps are assumed to remain.
 _LEAST_REMAINING = 50
-_LEAP_EVERY, _MOST_CRAWLS = 20, 2  # steps; and leaps
+_LEAP_EVERY, _MOST_CRAWLS = 20, 8
 _LARGE_STATE = 2048  # beyond this many numbers, statistics are not kept for the history's sake
 _COUNTERS = "converged", "slowest", "plain_steps", "failures", "revival"
 
@@ -88,7 +88,7 @@ class Climb:
     slowest: float = _LEAST_REMAINING  # 1 / (1 − the slowest rate of convergence seen)
     plain_steps: int = 1  # to take before the next jump
     failures: int = 0  # of jumps, in a row
-    crawls: int = 0  # long leaps that gained little
+    crawls: int = 0  # see `Direct.crawled`
     revival: Tensor | None = None  # a θ to try before stopping
 
     @property
@@ -206,7 +206,7 @@ class Climbs:
             return None
         direct = Direct(self.plan, climb.theta)
         theta = direct.leap(max(self.rule.tol, 10 * climb.rounding), always)
-        climb.crawls += direct.crawled and self.rule.tol > 0
+        climb.crawls += direct.crawled * (self.rule.tol > 0)
         return theta
 
     def _candidates(

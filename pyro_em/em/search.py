@@ -146,7 +146,7 @@ def _outcome(plan: Plan, climb: Climb, running: bool = False) -> Outcome:
     vanished = Direct(plan, climb.theta).at_boundary(_FLAT) if settled_down else []
     if vanished:
         notes.append(
-            f"the spread {', '.join(vanished[:8])} is at the boundary: the likelihood is highest where it is 0. "
+            f"{', '.join(vanished[:8])} is at the boundary: the likelihood is highest where it is 0. "
             "The fit is the maximum all the same; a simpler model may fit as well."
         )
     status = climb.status or f"checkpointed after {len(climb.earlier) + len(climb.lines) - 1} steps, before convergence"

@@ -77,6 +77,7 @@ class Blocks:
         self._axis = {term: None if unit.plate is None else site.axis(unit.plate) for term, site in sites.items()}
         self._slots = {}  # for each term, the positions of its u: (size,) if aligned, and else (*shape, size)
         for term, own in places.items():
+            own = [at[(..., *[None] * (len(term.shape) - at.dim()))] for at in own]  # for a diagonal covariance
             own = [torch.tensor(0)] * len(own) if self.aligned else torch.broadcast_tensors(*own)
             self._slots[term] = torch.cat(
                 [self.index[latent][at] for latent, at in zip(term.integrals, own, strict=True)], -1

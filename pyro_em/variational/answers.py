@@ -37,7 +37,7 @@ class Answers:
     @cached_property
     def batcher(self) -> Batcher:
         """A latent that the rows share must be drawn once for all of them, so then they stay together."""
-        whole = self.layout.has_shared_latents or self.layout.rows <= min(chunk_size(self.pair), 256) or self.way.given
+        whole = self.layout.has_shared_latents or self.layout.rows <= min(chunk_size(self.pair), 256)
         return Batcher(self.layout, None) if whole else find_batcher(self.pair, self.values)
 
     def affordable(self, least: int, most: int, work: float = WORK, rows: int | None = None) -> int:
@@ -83,7 +83,7 @@ class Answers:
         """The expected value of each observation, given each row's posterior."""
         sites = [site for site in self.layout.data if math.prod(value_shape(site))]
         read = lambda terms: [self.grid.expect(terms.named("mean")[s.name], terms.weights).values for s in sites]  # noqa: E731
-        draws = self.affordable(16, 256, WORK / 5) if self.pair.sampled and not self.way.given else 1
+        draws = self.affordable(16, 256, WORK / 5) if self.pair.sampled else 1
         found = {}
         for site, mean in zip(sites, self._averaged(sites, read, draws, wanted=Wanted.MEANS), strict=True):
             coded = isinstance(site.distribution, torch.distributions.Categorical)

@@ -35,7 +35,11 @@ def state_space_model(first_moves, first_loadings, identified=False):
         )
         start = dist.MultivariateNormal(torch.zeros(states).double(), torch.eye(states).double())
         pyro.sample(
-            "y", dist.GaussianHMM(start, moves, start if identified else normal("shake", states), loadings, normal("errors", sensors)), obs=y
+            "y",
+            dist.GaussianHMM(
+                start, moves, start if identified else normal("shake", states), loadings, normal("errors", sensors)
+            ),
+            obs=y,
         )
 
     return model

@@ -111,6 +111,9 @@ def mixed(wording):
         fixed, root = real("fixed", [0.5, 0.1]), tril("tril", 2)
         if wording == "to_event":
             effects = pyro.sample("effects", dist.MultivariateNormal(fixed, scale_tril=root).expand([4]).to_event(1))
+        elif wording == "diagonal":
+            with pyro.plate("subjects", 4):
+                effects = pyro.sample("effects", dist.MultivariateNormal(fixed, positive("v", [1.0, 0.5]).diag()))
         elif wording == "independent":
             effects = pyro.sample("effects", dist.Normal(fixed, positive("sds", [1.0, 0.5])).expand([4, 2]).to_event(2))
         else:
@@ -250,6 +253,7 @@ CLOSED = {
     "centred effects": (mixed("centred"), *LONG),
     "effects by to_event": (mixed("to_event"), *LONG),
     "independent effects": (mixed("independent"), *LONG),
+    "diagonal effects": (mixed("diagonal"), *LONG),
     "growth classes": (growth_classes, *LONG),
     "crossed": (effects(lambda a, b, subject: a[subject] + b[ITEM]), *LONG),
     "nested": (effects(lambda a, b, subject: a[subject] + b[torch.tensor([0, 0, 1, 2])][subject]), *LONG),
