@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..data import convert, is_pandas
 from ..program import default_dtype
-from ..program.schema import Columns, conformed
-from .chunks import Array, Batch, Chunk, Slot, file_behind, items_of, joined, mapped, size_of
+from ..program.schema import Columns, columns_of, conformed
+from .chunks import Array, Batch, Chunk, Slot, file_behind, items_of, joined, mapped, same, size_of
 
 HELD_BYTES = 2**26  # data of up to this size is kept in memory
 CHANGED = (
@@ -85,7 +85,13 @@ class Source:
         """One pass, `size` rows at a time, or with None a batch at a time. It must find what the first pass did."""
         rows = total = 0
         waiting: list[Chunk] = []
+        kind = None
         for batch in self.batches(to_the_end):
+            if to_the_end and size and not same(kind := kind or batch.kind, batch.kind):
+                raise ValueError(
+                    f"from row {batch.start} the stream differs from its head in a constant, or in the shape of a row. "
+                    "Give `batches` as something that can be iterated again, such as an object with `__iter__`."
+                )
             edges = [0, *range(size - rows % size, len(batch), size), len(batch)] if size else []
             for part in map(range, edges, edges[1:]) if size else [None]:
                 waiting.append(batch.read(part, copy=self.streamed or not size))  # a stream may reuse its buffer
@@ -118,21 +124,36 @@ class Source:
                 item, self._random = next(iterator, _END), torch.get_rng_state()
             if item is _END:
                 return
-            yield item
+            if not (self.streamed and _is_empty(item)):  # its columns and categories may be none of the others'
+                yield item
 
     def _tree(self, item: Any) -> tuple[tuple, dict[str, Any]]:
         # A DataLoader gives its tuples as lists.
         several = isinstance(item, tuple) or (
-            isinstance(item, list) and not all(isinstance(i, numbers.Real) for i in item)
+            isinstance(item, list) and not all(isinstance(i, numbers.Real | None) for i in item)
         )
-        args = [_lazily(conformed(each, str(key), self.schema)) for key, each in enumerate(item if several else [item])]
-        return tuple(args), {key: _lazily(conformed(each, key, self.schema)) for key, each in self.kwargs.items()}
+        args = [self._coded(each, str(key)) for key, each in enumerate(item if several else [item])]
+        return tuple(args), {key: self._coded(each, key) for key, each in self.kwargs.items()}
+
+    def _coded(self, item: Any, key: str) -> Any:
+        item = conformed(item, key, self.schema)
+        # Text that the schema has not coded would get this batch's own codes.
+        for place, table in enumerate(filter(is_pandas, items_of(item))):
+            first = self.schema.setdefault(key if table is item else f"{key}, table {place}", own := columns_of(table))
+            if own != first and any(text is not None for _, text in own):
+                raise ValueError(
+                    f"a batch or shard has the columns {[name for name, _ in own][:20]}, whose text cannot be coded as "
+                    "in the first. Give them all the same columns, and each text column one `pandas.CategoricalDtype`."
+                )
+        return _lazily(item)
 
     def _split(self, tree: Any, start: int) -> Batch | None:
         items = items_of(tree)
         flags = self.cut if len(self.cut) == len(items) else [False] * len(items)
         columns = [item for item, flag in zip(items, flags, strict=True) if flag]
         if any(self.cut) and not size_of(columns or items):
+            if items_of(tree[0]) and not any(isinstance(item, Array) for item in items):
+                raise ValueError(f"the batch at row {start} holds no array, but others do; give all the same arguments")
             return None
         if len({item.shape[:1] if isinstance(item, Array) else () for item in columns} | {()}) != 2 or not all(
             isinstance(item, Array) and item.ndim for item in columns
@@ -168,6 +189,8 @@ def _checked(batches: Any, args: tuple, weights: Any) -> Iterable:
             f"`batches` is a {type(batches).__name__}; give a list, a DataLoader or another iterable of tuples of the "
             "model's arguments"
         )
+    if getattr(batches, "drop_last", False):  # unless it also shuffles, every pass would lack the same rows
+        raise ValueError("`batches` has `drop_last=True`, which would leave rows out of the fit; set it to False")
     return batches
 
 
@@ -184,6 +207,11 @@ def _lazily(value: Any) -> Any:
     return convert(value)
 
 
+def _is_empty(batch: Any) -> bool:
+    tables = [item for item in items_of(batch) if is_pandas(item) or (isinstance(item, Array) and item.ndim)]
+    return batch is None or (bool(tables) and not any(map(len, tables)))
+
+
 def _framed(item: Any) -> Any:
     return convert(item) if isinstance(item, Array) else item if _is_plain(item) else Slot.OBJECT
 
@@ -193,8 +221,8 @@ def _is_plain(item: Any) -> bool:
 
 
 def _checksum(chunk: Chunk) -> int:
-    """The sum of the bits, which no shuffling changes."""
+    """The sum of the bits, which no shuffling changes: as floats, since one gap makes a batch's integers so."""
     tensors = [
         item for item in (*chunk.columns, *([] if chunk.columns else items_of(chunk.frame))) if isinstance(item, Tensor)
     ]
-    return sum(int((item.view(torch.long) if item.is_floating_point() else item).sum()) for item in tensors)
+    return sum(int(item.double().view(torch.long).sum()) for item in tensors)

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import pyro
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from ..errors import DataError, IntractableError
 from ..planning.independence import agree, require_same_priors
-from ..program import Call, Program, Reading, Role
+from ..program import Call, Parameter, Program, Reading, Role
 from ..program.loading import dependent_rows, load_program, require_rows_alone, require_separate_rows, reread
+from ..program.sites import base_constraint
 from ..ranks import Ranks
 from . import sources
 from .chunks import Batch, Chunk, joined, same, size_of
@@ -106,15 +108,22 @@ class Table:
         return own
 
     def require_same_constants(self, program: Program, rows: Chunk, other: Program, other_rows: Chunk) -> None:
-        """Raise if a prior, or the value of a fixed parameter, depends on which rows the model is given."""
+        """Raise if a prior, a bound or the value of a fixed parameter depends on which rows the model is given."""
         require_same_priors(program, other, PURPOSE)
-        if held := program.reading.fixed & program.parameters.keys() - self.reading.values.keys():
+        held = program.reading.fixed & program.parameters.keys() - self.reading.values.keys()
+        bounded = [name for name, item in program.free.items() if _bounds(item)]
+        if held or bounded:
             with torch.random.fork_rng(devices=[]):
                 ours, theirs = (self.read(some).parameters for some in (rows, other_rows))
             if changed := sorted(name for name in held if not agree(ours[name].value, theirs[name].value)):
                 raise ValueError(
                     f"{changed[0]!r} is fixed at a value that is computed from the data, so {PURPOSE} would change it. "
                     "Give its value in `init=`."
+                )
+            if changed := [name for name in bounded if not same(_bounds(ours[name]), _bounds(theirs[name]))]:
+                raise ValueError(
+                    f"the constraint of {changed[0]!r} is computed from the data, so {PURPOSE} would change it. "
+                    "Compute its bounds once, outside the model, and pass them in."
                 )
 
     def take(self, places: Tensor) -> Chunk:
@@ -191,6 +200,14 @@ class Table:
 
 def _has_rows(program: Program, chunk: Chunk) -> bool:
     return program.row_plate is not None and program.rows == len(chunk)
+
+
+def _bounds(parameter: Parameter) -> list[Tensor]:
+    """Those that the model itself gave to the parameter's constraint."""
+    base = base_constraint(parameter.constraint)
+    if any(base is usual for usual in (constraints.positive, constraints.nonnegative, constraints.unit_interval)):
+        return []
+    return [torch.as_tensor(getattr(base, end)) for end in ("lower_bound", "upper_bound") if hasattr(base, end)]
 
 
 def _thinned(rows: int, size: int) -> Tensor:

@@ -82,6 +82,14 @@ def test_a_generator_gets_one_pass(monkeypatch, tmp_path):
         fit(priors, batches=iter(parts([y], 40)), batch_size=250, checkpoint=tmp_path / "fit.pt")
 
 
+def test_a_generator_whose_constants_or_shapes_change_is_refused(monkeypatch):
+    shrink(monkeypatch.setattr)
+    (y,) = data(priors)
+    for last in (y + 9, 9.0), (y[:, None], 0.0):
+        with pytest.raises(ValueError, match="from row 1500 the stream differs"):
+            fit(lambda y, shift: priors(y - shift), batches=iter([(y, 0.0), last]), batch_size=800)
+
+
 def two_classes(y, **plate):
     loc = pyro.sample("loc", dist.Normal(torch.tensor([-1.0, 1.0]), 0.1).to_event(1))
     sd = pyro.param("sd", torch.full((2,), 2.0), constraint=POSITIVE)

@@ -26,6 +26,7 @@ from cases import (
 )
 from pyro.contrib.autoname import scope
 from pyro_em.models import gaussian_mixture
+from torch.distributions import constraints
 from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_em
@@ -148,6 +149,24 @@ def test_each_batch_is_coded_by_the_categories_of_the_first(small):
     assert np.allclose(fit(model, batches=batches).params["loc"], frame.groupby("kind")["y"].mean())
     with pytest.raises(ValueError, match="not among the categories"):
         fit(model, batches=batches[::-1])
+    empty = [frame[:0].astype({"kind": "category"}), *batches, pd.DataFrame()]
+    assert np.allclose(fit(model, batches=empty).params["loc"], frame.groupby("kind")["y"].mean())
+    for odd in [*batches, batches[-1][0].assign(more=1.0)], [frame[:9].assign(kind=np.nan), *batches]:
+        with pytest.raises(ValueError, match="cannot be coded as in the first"):
+            fit(model, batches=odd)
+
+
+def test_gaps_in_lists_and_in_shuffled_integers(small):
+    y = np.where(np.arange(1500) == 5, np.nan, data(priors)[0].round())
+    expected, rng = fit(priors, y, **STEPS), np.random.default_rng(0)
+
+    class Shuffled:
+        def __iter__(self):
+            return (pd.Series(some).astype("Int64") for some in np.split(rng.permutation(y), 5))
+
+    listed = [None if np.isnan(value) else value for value in y.tolist()]
+    for batches in Shuffled(), [listed[:700], listed[700:]]:
+        assert_same(fit(priors, batches=batches, **STEPS), expected)
 
 
 @pytest.mark.parametrize("model", [hmm, markov])
@@ -211,6 +230,16 @@ def normal(change=lambda y: y, loc=lambda y: pyro.param("loc", torch.tensor(0.5)
     return model
 
 
+def below_the_least(y):
+    return pyro.param("loc", torch.tensor(-20.0), constraint=constraints.less_than(y.min()))
+
+
+def test_bounds_that_are_constants_are_kept(small, on_disk):
+    model, (y,) = normal(loc=lambda y: below_the_least(torch.tensor(-3.0))), data(priors)
+    options = STEPS | {"init": {"sd": 1.0}}
+    assert_same(fit(model, on_disk(y), **options), fit(model, y, **options))
+
+
 def tied(y):
     z = pyro.sample("z", dist.Bernoulli(0.5))
     with pyro.plate("rows", len(y)):
@@ -225,6 +254,7 @@ def tied(y):
         (normal(lambda y: y - torch.arange(len(y))), {}, "position"),
         (normal(lambda y: y / y.max().clamp(min=50)), {}, "depends on the other rows"),
         (normal(loc=lambda y: pyro.sample("loc", dist.Normal(y.mean(), 1.0))), {}, "prior.*computed from the data"),
+        (normal(loc=below_the_least), {}, "constraint of 'loc' is computed from the data"),
         (normal(), {"fixed": "sd"}, "'sd' is fixed at a value that is computed"),
         (normal(loc=lambda y: pyro.param("loc", torch.zeros(len(y)))), {}, "number of rows"),
         (tied, {}, "tied together|independent rows"),
@@ -271,6 +301,8 @@ def test_bad_batches_are_refused(small):
         ({"batches": iter(batches)}, "read only once"),
         ({"batches": Noisy()}, "differs from one pass to the next"),
         ({"batches": []}, "no rows"),
+        ({"batches": DataLoader(data(mixture)[0], 400, drop_last=True)}, "leave rows out"),
+        ({"batches": [*batches, "part_5.npy"]}, "row 1500 holds no array"),
         ({"batches": batches[0][0]}, "is a ndarray"),
         ({"batches": batches, "weights": np.ones(1500)}, "poutine.scale"),
         ({"batches": batches, "distributed": True}, "init_process_group"),
