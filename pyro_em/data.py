@@ -116,6 +116,8 @@ def _from_pandas(table: Any) -> Tensor:
             fault = fault or error
             columns.append(torch.as_tensor(error.stand_in))
     tensor = torch.stack(columns, dim=1) if columns else torch.empty(len(table), 0, dtype=torch.float64)
+    if {torch.bool, torch.int64} <= {column.dtype for column in columns}:
+        tensor = tensor.double()  # as integers, `~flag` would be -1 or -2
     if fault:
         raise TextError(str(fault), tensor)
     return tensor

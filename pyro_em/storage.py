@@ -4,9 +4,11 @@ import os
 import pickle
 import uuid
 import zipfile
+from argparse import Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -62,10 +64,11 @@ def save(estimate: Estimate, path: FileName, resume: Mapping[str, Any] | None = 
 def _contents(estimate: Estimate) -> dict[str, Any]:
     program, outcome = estimate.program, estimate.outcome
     given: dict[int | str, Any] = dict([*enumerate(program.call.args), *program.call.kwargs.items()])
+    namespaces = [key for key, item in given.items() if type(item) in (Namespace, SimpleNamespace)]
     kept = {}
     for key, item in given.items():
         try:
-            kept[key] = _plain(item)
+            kept[key] = _plain(vars(item) if key in namespaces else item)
         except TypeError:
             continue
     networks = network_weights(program)
@@ -79,6 +82,7 @@ def _contents(estimate: Estimate) -> dict[str, Any]:
             "fixed": sorted(program.reading.fixed),
             "roles": {site.name: _ROLES[site.role] for site in program.sites if site.role in _ROLES},
             "arguments": kept,
+            "namespaces": [key for key in namespaces if key in kept],
             "omitted": [key for key in given if key not in kept],
             "labels": {name: list(map(_packed, axes)) for name, axes in estimate.labels.items()},
             "schema": dict(program.reading.schema),
@@ -193,7 +197,8 @@ def read(path: FileName) -> dict[str, Any]:
 
 
 def _arguments(saved: Mapping[str, Any], args: tuple, kwargs: Mapping[str, Any]) -> tuple[tuple, dict[str, Any]]:
-    given = {**saved["arguments"], **dict(enumerate(args)), **kwargs}
+    namespaces = {key: Namespace(**saved["arguments"][key]) for key in saved.get("namespaces", ())}
+    given = {**saved["arguments"], **namespaces, **dict(enumerate(args)), **kwargs}
     if absent := [key for key in saved["omitted"] if key not in given]:
         how = "in `model_kwargs=`" if isinstance(absent[0], str) else "with those before it: load(path, model, *args)"
         raise ValueError(f"the model's argument {absent[0]!r} is not plain data, so it was not saved. Pass it {how}")

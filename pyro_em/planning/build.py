@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site, Unit, rolled
+from ..program.roles import PICKED
 from .assembly import from_densities, from_families, from_reruns
 from .check import disagreement
 from .integrals import nonlinearity
@@ -29,7 +30,16 @@ def make_plan(program: Program, weights: Tensor | None = None, general: bool = F
     """
     view = program if general and not program.has_integrals else rolled(program)
     if any(site.role is Role.INTEGRATED for site in view.latents):
-        return _with_integrals(program, view, weights, general, grid)
+        try:
+            return _with_integrals(program, view, weights, general, grid)
+        except IntractableError as error:
+            picked = {name: "mode" for name, reason in program.reasons.items() if reason == PICKED}
+            if not picked or "roles=" in str(error):
+                raise
+            raise IntractableError(
+                f"{error} Or, if {' and '.join(map(repr, picked))} holds parameters with a prior and not random "
+                f"effects, pass roles={picked}."
+            ) from None
     require_listable(program)
     if view is not program:
         with suppress(IntractableError):  # a loop is then taken as it is written

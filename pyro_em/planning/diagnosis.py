@@ -60,7 +60,7 @@ def describe_empty(plan: Plan, theta: Tensor) -> list[str]:
     for part in plan.parts:
         if isinstance(part.engine, Chain):
             for site, total in part.engine.occupancy(plan.forms(theta)).items():
-                found += _empty(site.name, total)
+                found += _empty(plan, site.name, total)
             continue
         own = {
             latent.name: latent
@@ -72,11 +72,14 @@ def describe_empty(plan: Plan, theta: Tensor) -> list[str]:
             if latent is None or term.cells is None or term.codes is None or term.cells.width != latent.num_states:
                 continue
             total = statistics[term.cells][0].reshape(-1, term.cells.width)[term.places.unique()].sum(0)
-            found += _empty(term.name, total)
+            found += _empty(plan, term.name, total)
     return found
 
 
-def _empty(name: str, total: Tensor) -> list[str]:
+def _empty(plan: Plan, name: str, total: Tensor) -> list[str]:
+    # States too many to have a parameter each, such as the values of a count, are not components.
+    if len(total) > 1 + sum(item.value.numel() for item in plan.program.parameters.values()):
+        return []
     empty = (total < 1e-8 * total.sum().clamp(max=1)).nonzero()[:, 0].tolist()
     return [f"components {empty} of {name!r}"] if empty else []
 

@@ -19,7 +19,7 @@ def is_gap(value: Tensor) -> Tensor:
 
 
 class Casting(TorchFunctionMode):
-    """Cast float operands to `dtype`, integers used as numbers to floats, and floats used as indices to integers.
+    """Cast float operands to `dtype`, integers used as numbers to floats, and indices and conditions to their types.
 
     `substitutes` maps `id(tensor)` to a stand-in: that is how an `nn.Module` runs at values that it does not hold.
     Operations purely in the default dtype are left in it, so that new parameters keep the type the user gave them.
@@ -43,6 +43,8 @@ class Casting(TorchFunctionMode):
         types = {item.dtype for item in leaves((*args, *kwargs.values())) if isinstance(item, Tensor)}
         if name in operations.NEED_INDICES and len(args) > (position := operations.NEED_INDICES[name]):
             args = (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+        if types != {torch.bool} and name in operations.NEED_FLAGS:
+            args = self._with_flags(name, func, args)
         if name == "getitem" and isinstance(args[1], str):
             raise ValueError(
                 f"the model asks for the column {args[1]!r}, but a DataFrame reaches it as one tensor. "
@@ -74,16 +76,37 @@ class Casting(TorchFunctionMode):
         has_gaps = tensor.is_floating_point() and tensor.sum().isnan()
         return self.apply("nan_to_num", Tensor.nan_to_num, (tensor, float(_WHOLE_GAP)), {}) if has_gaps else tensor
 
+    def _with_flags(self, name: str, func: Callable, args: tuple) -> tuple:
+        """Numbers as bools, where torch would refuse them: a boolean column is numbers once it is in a matrix."""
+        if name in operations.LOGICAL:
+            has_floats = any(isinstance(item, Tensor) and item.is_floating_point() for item in args)
+            return tuple(map(self._as_flag, args)) if has_floats else args
+        position = 0 if func is torch.where else 1
+        if len(args) < 2:  # `torch.where(x)` lists the entries that are not 0
+            return args
+        return (*args[:position], self._as_flag(args[position]), *args[position + 1 :])
+
+    def _as_flag(self, item: Any) -> Any:
+        if not isinstance(item, Tensor) or item.dtype == torch.bool:
+            return item
+        _refuse(item, (item != 0) & (item != 1), "a condition", "0 or 1; compare it first, as in `column == 1`")
+        return self.apply("bool", Tensor.bool, (item,), {})
+
     def _as_index(self, item: Any) -> Any:
         if not (isinstance(item, Tensor) and item.is_floating_point()):
             return item
-        if (bad := item != item.round()).any():
-            row = int(torch.atleast_1d(bad).nonzero()[0, 0])
-            raise ValueError(
-                f"a column that the model uses as an index holds {item[bad][0].item()} in row {row}. An index must be "
-                "a whole number; to leave a label open, pass it as `obs=` and index with what `pyro.sample` returns."
-            )
+        rule = "a whole number; to leave a label open, pass it as `obs=` and index with what `pyro.sample` returns"
+        _refuse(item, item != item.round(), "an index", rule)
         return self.apply("long", Tensor.long, (item,), {})
+
+
+def _refuse(column: Tensor, bad: Tensor, use: str, rule: str) -> None:
+    if bad.any():
+        row = int(torch.atleast_1d(bad).nonzero()[0, 0])
+        raise ValueError(
+            f"a column that the model uses as {use} holds {column[bad][0].item()} in row {row}. "
+            f"{use.capitalize()} must be {rule}."
+        )
 
 
 def map_operands(function: Callable[[Any], Any], args: tuple, kwargs: dict) -> tuple[tuple, dict]:

@@ -66,6 +66,8 @@ NEED_FLOATS = PRODUCTS | _names("""
     mean std var quantile nanmean cov cdist norm linalg_norm linalg_vector_norm conv1d conv2d layer_norm batch_norm
     binary_cross_entropy_with_logits binary_cross_entropy softmax log_softmax softplus linalg_solve linalg_lstsq
 """)
+LOGICAL = _names("invert and or xor")
+NEED_FLAGS = LOGICAL | _names("where masked_fill")
 # The position of the operand that must be whole numbers.
 NEED_INDICES = {
     "getitem": 1,

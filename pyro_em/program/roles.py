@@ -17,6 +17,7 @@ _SCALINGS = operations.PRODUCTS | {"mul", "div"}
 _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
 # With fewer rows than this, a dimension of that size may as well be one of components.
 _FEW_ROWS = 12
+PICKED = "is Gaussian and picked by a data column"  # under a fixed prior, so its mode is sound too
 
 
 def reasons_to_integrate(program: Program) -> dict[str, str]:
@@ -44,7 +45,7 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
         elif fitted := sorted(inputs_of(*spreads)):
             reasons[name] = f"has a prior whose spread depends on {fitted[0]!r}"
         elif name in picked and isinstance(site.distribution, _GAUSSIAN):
-            reasons[name] = "is Gaussian and picked by a data column"
+            reasons[name] = PICKED
         elif name in multiplied and _is_real(site):
             reasons[name] = f"is multiplied by {multiplied[name]!r}, which is itself fitted"
         elif name not in tabled and any(size in rows and size >= _FEW_ROWS for size in site.shape):

@@ -92,22 +92,38 @@ class Run(Messenger):
         except ValueError as error:
             if site := re.match(r"Shape mismatch inside plate.* at site (.*) dim", str(error)):
                 raise DataError(site[1], f"{error}. Check the data's shape, and `.to_event()` on vectors.") from None
+            if str(error).startswith("Expected mask to be a BoolTensor"):
+                raise ValueError(
+                    f"the model's mask {self._place} holds numbers, as a boolean column does beside other columns "
+                    "or with missing values. Write `mask=column == 1`."
+                ) from error
             if not empty or isinstance(error, DataError):
                 raise
         except IndexError as error:
             if not empty:
-                place = f"after site {self.sites[-1].name!r}" if self.sites else "before its first site"
-                raise ValueError(
-                    f"the model indexes out of range {place}: {error}. Check the shapes of the data and the "
-                    "parameters; if a column of codes starts at 1, subtract 1."
-                ) from error
-        except RuntimeError:
-            if not empty:
+                advice = (
+                    "A boolean column selects rows; to pick one of two entries with it, write `column.long()`."
+                    if "mask" in str(error)
+                    else "Check the shapes of the data and parameters; if a column of codes starts at 1, subtract 1."
+                )
+                raise ValueError(f"the model indexes out of range {self._place}: {error}. {advice}") from error
+        except (AttributeError, RuntimeError, TypeError) as error:
+            # `tensor.values` exists, but is a method.
+            if isinstance(getattr(error, "obj", None), Tensor | dict) or "builtin_function_or_method" in str(error):
+                error.add_note(
+                    "A Series or DataFrame reaches the model as a tensor, with no `.values` or named columns. "
+                    'For columns by name, pass `dict(frame)` and write `data["name"]`.'
+                )
+            if not empty or not isinstance(error, RuntimeError):
                 raise
         if empty:
             raise ValueError(
                 f"plate {empty[0]!r} has no rows, so its sites have nothing to fit. Pass at least one row."
             )
+
+    @property
+    def _place(self) -> str:
+        return f"after site {self.sites[-1].name!r}" if self.sites else "before its first site"
 
     def _input(self, name: str, value: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
         if isinstance(self.mode, Tape) and name not in self.reading.fixed:
