@@ -11,7 +11,7 @@ from torch import Tensor
 from ..planning import Plan
 from ..planning.cost import seconds_a_pass
 from ..planning.independence import agree, probe
-from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like, same_numeric_cells
+from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like, same_numeric_cells, with_anchors
 from ..planning.pooled import Pooled
 from ..program.loading import dependent_rows, reread
 from ..ranks import Ranks
@@ -55,13 +55,12 @@ class Held:
             chosen = chosen.sort().values
             weights = torch.ones(len(chosen)) if self.weights is None else self.weights[chosen]
             with suppress(Unmatched):  # the full passes that follow will see these rows
-                piece = Piece(plan, self._plan_on(chosen, weights, anchors, by_plate), by_row)
+                piece = Piece(plan, self._plan_on(*with_anchors(chosen, weights, anchors), by_plate), by_row)
                 yield Pooled(plan, [piece].__iter__, by_row, rows, self.ranks, len(chosen))
 
-    def _plan_on(self, rows: Tensor, weights: Tensor, anchors: Tensor, by_plate: bool) -> Plan:
+    def _plan_on(self, rows: Tensor, weights: Tensor, by_plate: bool) -> Plan:
         program = self.plan.program
         assert program.row_plate is not None
-        rows, weights = torch.cat([rows, anchors]), torch.cat([weights, torch.zeros(len(anchors))])
         if not by_plate:
             return plan_like(self.plan, reread(program, program.take(rows)), weights)
         call = replace(program.call, subsamples={program.row_plate.name: rows})
@@ -72,10 +71,11 @@ class Held:
         """Whether rows are chosen through the plate, rather than cut from the arguments; and `by_row`."""
         program, (params, whole) = self.plan.program, probe(self.plan)
         some = torch.randperm(program.rows)[: min(program.rows // 2, 61)]
-        rows, runs = torch.cat([some, anchors]), False
+        # In no order, so that a use of the position shows. `pyro.subsample` needs fewer than all the rows.
+        rows, runs = torch.cat([some, anchors[~torch.isin(anchors, some)]])[: program.rows - 1], False
         for by_plate in (False, True) if program.row_plate is not None else ():
             with suppress(RuntimeError, ValueError, IndexError):
-                part = self._plan_on(some, torch.ones(len(some)), anchors, by_plate)
+                part = self._plan_on(rows, (torch.arange(len(rows)) < len(some)).double(), by_plate)
                 found = part.pointwise(params)[0] * (len(rows) / program.rows if by_plate else 1)
                 if agree(found, whole[rows]):
                     return by_plate, not same_numeric_cells(self.plan, part)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..planning import Plan, make_plan
-from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like
+from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like, with_anchors
 from ..planning.pooled import Pooled
 from ..program import Call, Program, Role, Site
 from ..program.casting import Casting
@@ -37,18 +37,20 @@ def may_subsample(program: Program) -> bool:
 def draw_subsamples(call: Call) -> dict[str, Subsample]:
     """What each subsampling plate chooses in a plain run of the model. It draws from torch's generator, as SVI does."""
     found: dict[str, Subsample] = {}
+    traced = poutine.trace(call.model)
     with (
-        suppress(Exception),  # reading the model will say what is wrong
+        suppress(Exception),  # a gap in a label stops a plain run, but only once its plate has chosen
         unhandled(),
         pyro.get_param_store().scope(),
         pyro.validation_enabled(False),
         Casting(),
     ):
-        nodes = poutine.trace(call.model).get_trace(*call.args, **call.kwargs).nodes
-        for frame in (frame for node in nodes.values() for frame in node.get("cond_indep_stack", ())):
-            rows = nodes[frame.name]["value"] if frame.name in nodes else None
-            if rows is not None and len(rows) < nodes[frame.name]["fn"].size:
-                found[frame.name] = Subsample(rows, nodes[frame.name]["fn"].size)
+        traced(*call.args, **call.kwargs)
+    nodes = traced.trace.nodes
+    for frame in (frame for node in nodes.values() for frame in node.get("cond_indep_stack", ())):
+        rows = nodes[frame.name]["value"] if frame.name in nodes else None
+        if rows is not None and len(rows) < nodes[frame.name]["fn"].size:
+            found[frame.name] = Subsample(rows, nodes[frame.name]["fn"].size)
     return found
 
 
@@ -82,9 +84,9 @@ class Subsampled:
         subsamples, weights = {name: chosen.rows for name, chosen in plates.items()}, None
         seen = min(map(len, subsamples.values()))
         if self._anchors is not None:
-            subsamples = {name: torch.cat([rows, self._anchors]) for name, rows in subsamples.items()}
-            weights = torch.zeros(seen + len(self._anchors))
-            weights[:seen] = len(weights) / seen
+            ((name, rows),) = subsamples.items()
+            subsamples[name], weights = with_anchors(rows, torch.ones(seen), self._anchors)
+            weights *= len(weights) / seen
         program = reread(self.reference.program, replace(call, subsamples=subsamples))
         if unknown := sorted(program.parameters.keys() ^ self.reference.program.parameters.keys()):
             raise IntractableError(

@@ -167,6 +167,15 @@ def anchors_of(plan: Plan) -> Tensor:
     return found if len(found) <= MOST_ANCHORS else found[:2]
 
 
+def with_anchors(rows: Tensor, weights: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """Indices for a plate, and their weights.
+
+    Each comes once and in order, because `pyro.subsample` ignores indices that are not fewer than the plate's size.
+    """
+    indices, places = torch.cat([rows, anchors]).unique(return_inverse=True)
+    return indices, weights.new_zeros(len(indices)).index_add_(0, places[: len(rows)], weights)
+
+
 def numeric_cells(plan: Plan) -> list[Cells]:
     """The cells of the numeric block."""
     return [term.cells for source in plan.numeric.sources for term in source.terms if term.cells is not None]

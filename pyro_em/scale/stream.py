@@ -56,7 +56,16 @@ class Stream:
 
     def piece(self, chunk: Chunk) -> Piece:
         """The chunk, planned."""
-        return self._matched(*self._plan_on(chunk))
+        try:
+            planned = self._plan_on(chunk)
+        except (ValueError, RuntimeError) as error:
+            if self.source.rest is not None:
+                error.add_note(
+                    "The parameters have the shapes that the head of the stream gave them. If later rows bring new "
+                    "codes, size the parameters by a constant, or give `batches` that can be iterated again."
+                )
+            raise
+        return self._matched(*planned)
 
     def _matched(self, plan: Plan, anchors: int) -> Piece:
         try:

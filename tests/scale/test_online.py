@@ -21,6 +21,7 @@ from cases import (
     regression,
     shrink,
 )
+from torch.distributions.constraints import unit_interval
 
 from pyro_em import ExactEM, FitWarning, IntractableError, fit
 from pyro_em.scale import stream
@@ -90,6 +91,12 @@ def test_a_generator_whose_constants_or_shapes_change_is_refused(monkeypatch):
             fit(lambda y, shift: priors(y - shift), batches=iter([(y, 0.0), last]), batch_size=800)
 
 
+def test_a_generator_that_outgrows_its_parameters_says_why(monkeypatch):
+    shrink(monkeypatch.setattr)
+    with pytest.raises(ValueError, match="later rows bring new codes"):
+        fit(raters, batches=iter(parts(data(raters), 10)), batch_size=100)
+
+
 def two_classes(y, **plate):
     loc = pyro.sample("loc", dist.Normal(torch.tensor([-1.0, 1.0]), 0.1).to_event(1))
     sd = pyro.param("sd", torch.full((2,), 2.0), constraint=POSITIVE)
@@ -150,6 +157,43 @@ def test_exact_em_on_subsamples_with_a_rare_rater_and_terms_that_differ_by_row()
     for _ in range(120):
         em.step(*arrays)
     assert standard_distance(stored(), full) < 3
+
+
+@pytest.mark.parametrize("groups", [20, 25])
+def test_subsamples_that_with_a_row_for_each_group_are_as_many_as_the_data(groups):
+    group = torch.arange(30) % groups
+    y = 1.0 + group / groups
+
+    def model(size=None):
+        loc = pyro.param("loc", torch.zeros(groups))
+        with pyro.plate("rows", 30, subsample_size=size):
+            own, seen = (pyro.subsample(column, event_dim=0) for column in (group, y))
+            pyro.sample("y", dist.Normal(loc[own], 1.0), obs=seen)
+
+    assert torch.allclose(fit(model, batch_size=10, seed=0).params["loc"].float(), y[:groups].float())
+    em = ExactEM(model)
+    for _ in range(200):
+        em.step(10)
+    assert (stored()["loc"] - y[:groups]).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("by_indices", [False, True])
+def test_exact_em_on_minibatches_with_gaps_in_a_label(by_indices):
+    def model(label, y, **plate):
+        loc, share = pyro.param("loc", torch.tensor([-1.0, 1.0])), pyro.param("share", torch.tensor(0.5), unit_interval)
+        with pyro.plate("rows", 1500, **plate):
+            z = pyro.sample("z", dist.Bernoulli(share), obs=label).long()
+            pyro.sample("y", dist.Normal(loc[z], 1.0), obs=y)
+
+    y = torch.tensor(data(priors)[0])
+    label = torch.where(torch.arange(1500) % 10 == 0, (y > 0).double(), torch.nan)
+    em, path = ExactEM(model), []
+    for _ in range(80):
+        rows = torch.randperm(1500)[:50]
+        em.step(label[rows], y[rows], **({"subsample": rows} if by_indices else {"subsample_size": 50}))
+        path.append(stored()["loc"])
+    assert torch.stack(path[-20:]).diff(dim=0).abs().max() < 0.1
+    assert standard_distance(stored(), fit(model, label, y, seed=0)) < 3.5
 
 
 def test_a_minibatch_under_a_latent_that_ties_the_rows_is_refused():
