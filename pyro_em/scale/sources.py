@@ -61,6 +61,7 @@ class Source:
 
     def propose(self) -> tuple[int, list[bool], dict[str, Columns]]:
         """From the first batch: the length of the largest array, which items have that length, and the schema."""
+        found: tuple[int, list[bool], dict[str, Columns]] = 0, [], self.schema
         for item in self._iterate(self._batches):
             tree = self._tree(item)
             items = items_of(tree)
@@ -70,8 +71,10 @@ class Source:
             largest = max(arrays, key=lambda item: (file_behind(item) is not None, size_of([item])), default=())
             if len(largest):
                 flags = [isinstance(item, Array) and item.shape[:1] == (len(largest),) for item in items[:given]]
-                return len(largest), flags + [False] * (len(items) - given), self.schema
-        return 0, [], self.schema
+                found = len(largest), flags + [False] * (len(items) - given), self.schema
+                if all(map(len, arrays)):  # otherwise the batch may be empty, and its largest array a constant
+                    break
+        return found
 
     def batches(self, to_the_end: bool = False) -> Iterator[Batch]:
         """Those that have rows. Only `to_the_end` are the batches after the head of a one-shot stream among them."""
@@ -140,9 +143,14 @@ class Source:
         # Text that the schema has not coded would get this batch's own codes.
         for place, table in enumerate(filter(is_pandas, items_of(item))):
             first = self.schema.setdefault(key if table is item else f"{key}, table {place}", own := columns_of(table))
+            names, wanted = ([name for name, _ in columns] for columns in (own, first))
+            if len(names) == len(wanted) and any(a != b and a in wanted for a, b in zip(names, wanted, strict=True)):
+                raise ValueError(
+                    f"a batch or shard has the columns {names[:20]}, but the first has {wanted[:20]}; name them alike"
+                )
             if own != first and any(text is not None for _, text in own):
                 raise ValueError(
-                    f"a batch or shard has the columns {[name for name, _ in own][:20]}, whose text cannot be coded as "
+                    f"a batch or shard has the columns {names[:20]}, whose text cannot be coded as "
                     "in the first. Give them all the same columns, and each text column one `pandas.CategoricalDtype`."
                 )
         return _lazily(item)

@@ -156,6 +156,18 @@ def test_each_batch_is_coded_by_the_categories_of_the_first(small):
             fit(model, batches=odd)
 
 
+def test_an_empty_first_batch_beside_a_constant(small):
+    (y,) = data(priors)
+    batches = [(some, np.zeros(5)) for some in np.split(y, [0, 700])]
+    assert_same(fit(lambda y, shifts: priors(y + shifts.sum()), batches=batches, **STEPS), fit(priors, y, **STEPS))
+
+
+def test_a_column_that_would_be_taken_for_another_is_refused():
+    frame = pd.DataFrame(data(mixture)[0], columns=["a", "b"])
+    with pytest.raises(ValueError, match="name them alike"):
+        fit(mixture, batches=[frame[:700], frame[700:][["b", "a"]].rename(columns={"a": "A"})])
+
+
 def test_gaps_in_lists_and_in_shuffled_integers(small):
     y = np.where(np.arange(1500) == 5, np.nan, data(priors)[0].round())
     expected, rng = fit(priors, y, **STEPS), np.random.default_rng(0)
