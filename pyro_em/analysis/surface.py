@@ -11,7 +11,7 @@ from torch.distributions import constraints
 from ..em.direct import Direct
 from ..planning import Packing, Plan
 from ..planning.cost import seconds_a_pass
-from ..planning.gradient_steps import gradient_of
+from ..planning.gradient_steps import gradient_of, hessian_times
 from ..program.sites import base_constraint
 from .weighting import is_lone_series, step_terms
 
@@ -108,11 +108,11 @@ class Surface:
 
     def complete_information(self, point: Tensor) -> Tensor:
         """Minus the Hessian of Q."""
-        lines = []
+        lines, expected = [], partial(self._expected, statistics=self._statistics)
         for axes in torch.eye(len(point), dtype=point.dtype).split(self._size):
             points = point.expand(axes.shape).clone().requires_grad_()
-            gradient = gradient_of(self._expected(points, self._statistics), points, create_graph=True)
-            lines.append(-gradient_of(gradient * axes, points))
+            gradient = gradient_of(expected(points), points, create_graph=True)
+            lines.append(-hessian_times(expected, points, gradient, axes))
         return (torch.cat(lines) + torch.cat(lines).T) / 2
 
     @cached_property

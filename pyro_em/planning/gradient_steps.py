@@ -16,13 +16,30 @@ def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
     return torch.autograd.grad(output.sum(), free, materialize_grads=True, **options)[0].nan_to_num(0, 0, 0)
 
 
+def hessian_times(objective: Objective, free: Tensor, gradient: Tensor, direction: Tensor) -> Tensor:
+    """The Hessian's product with a direction, from a gradient that has its graph.
+
+    A second derivative overflows long before the first, as 1 / x² does at a grid's last nodes. It is then a difference.
+    """
+    if not gradient.requires_grad:
+        return torch.zeros_like(free)
+    product = torch.autograd.grad(gradient, free, direction, retain_graph=True, materialize_grads=True)[0]
+    free, gradient, moved = free.detach(), gradient.detach(), direction != 0
+    if (lost := (~product.isfinite() & moved & (gradient != 0)).any(1, keepdim=True)).any():
+        length = 1e-6 * ((free.abs() + 1) / direction.abs()).amin(1, keepdim=True)
+        beside = derivatives(objective, torch.where(lost, free + length * direction, free), second=False)[1]
+        product = torch.where(lost, (beside - gradient) / length, product)
+    return product.nan_to_num(0, 0, 0)
+
+
 def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tensor, Tensor, Tensor | None]:
     """The value, the gradient and, if asked, minus the Hessian."""
     with torch.enable_grad():
         free = free.detach().requires_grad_()
         value = objective(free)
         gradient = gradient_of(value, free, create_graph=second)
-        lines = [gradient_of(entry, free, retain_graph=True) for entry in gradient.unbind(1)] if second else []
+        axes = torch.eye(free.shape[1] * second, dtype=free.dtype, device=free.device)
+        lines = [hessian_times(objective, free, gradient, axis.expand_as(free)) for axis in axes]
     return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
 
 
@@ -73,7 +90,7 @@ def units_of(objective: Objective, free: Tensor) -> Tensor:
         gradient = gradient_of(objective(free), free, create_graph=True)
         for _ in range(4):
             probes = [units * torch.randn(free.shape, dtype=free.dtype, generator=generator).sign() for _ in range(4)]
-            products = torch.stack([gradient_of(gradient * probe, free, retain_graph=True) for probe in probes])
+            products = torch.stack([hessian_times(objective, free, gradient, probe) for probe in probes])
             size = (products * units).square().mean(0).sqrt()
             units = torch.where(size > 1e-12 * size.amax(1, keepdim=True), units * size.rsqrt(), units)
     return units

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ranks import Ranks
-from .gradient_steps import Objective, derivatives, gradient_of
+from .gradient_steps import Objective, derivatives, gradient_of, hessian_times
 from .newton import MOST_FOR_NEWTON
 from .pieces import Piece
 
@@ -83,7 +83,8 @@ class _Gradient(torch.autograd.Function):
         def product(function: Objective, some: slice) -> Tensor:
             with torch.enable_grad():
                 point = free[some].clone().requires_grad_()
-                return gradient_of(gradient_of(function(point), point, create_graph=True) * direction[some], point)
+                gradient = gradient_of(function(point), point, create_graph=True)
+                return hessian_times(function, point, gradient, direction[some])
 
         if not climbing or size > MOST_FOR_NEWTON:
             return passes.summed(product, (starts, size), climbing), None, None, None

@@ -199,3 +199,21 @@ def test_ratings_in_long_form_equal_the_wide_form(items):
     long = pyro_em.fit(ratings_model, item, rater, wide[item, rater].long(), **options)
     torch.testing.assert_close(long.params, pyro_em.fit(wide_model, wide, **options).params)
     assert "Newton" not in pyro_em.explain(ratings_model, item, rater, wide[item, rater].long())
+
+
+def test_a_beta_with_much_mass_near_zero_has_its_standard_errors():
+    herds = data("lme4", "cbpp")
+    size, ill = torch.tensor(herds["size"].tolist()).double(), torch.tensor(herds.incidence.tolist()).double()
+
+    def model(size, ill):
+        shapes = positive("shapes", [0.7, 4.0])
+        with pyro.plate("herds", len(size)):
+            pyro.sample("ill", dist.Binomial(size, pyro.sample("risk", dist.Beta(shapes[0], shapes[1]))), obs=ill)
+
+    def loss(shapes):
+        return -dist.BetaBinomial(shapes[0], shapes[1], size).log_prob(ill).sum()
+
+    fit = pyro_em.fit(model, size, ill, starts=1)
+    assert fit.log_likelihood == pytest.approx(-float(loss(fit.params["shapes"])), abs=1e-3)
+    expected = torch.autograd.functional.hessian(loss, fit.params["shapes"]).inverse().diagonal().sqrt()
+    np.testing.assert_allclose(fit.standard_errors["shapes"], expected, rtol=0.01)
