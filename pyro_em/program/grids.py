@@ -106,8 +106,20 @@ def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
         centre = transform.inv(prior.mean)
         slope = transform.log_abs_det_jacobian(centre, prior.mean)
         width = torch.ones_like(centre) if prior.event_shape else (prior.variance.sqrt() / slope.exp()).clamp(max=4)
-    bound = math.inf if transform == td.identity_transform else 30.0  # beyond it a value rounds onto the support's edge
-    free = centre + width * noise.sinh()
-    inside = free.clamp(-bound * 20, bound)
-    value, stretch = transform(inside), torch.where(free == inside, (width * noise.cosh()).log(), -1e30)
+    free, stretch = centre + width * noise.sinh(), (width * noise.cosh()).log()
+    if transform == td.identity_transform:
+        return free, stretch.sum(-1) if prior.event_shape else stretch
+    # Beyond these bounds a value rounds onto the support's edge. It is held there, and its weight goes on falling.
+    inside = free.clamp(-600, 20 if hasattr(support_of(prior), "upper_bound") else 30)
+    value, fall = transform(inside), -1e30 if prior.event_shape else _tail(prior, transform, inside, free - inside)
+    stretch = stretch + torch.where(free == inside, 0, fall)
     return value, (stretch.sum(-1) if prior.event_shape else stretch) + transform.log_abs_det_jacobian(inside, value)
+
+
+def _tail(prior: Any, transform: td.Transform, edge: Tensor, beyond: Tensor) -> Tensor:
+    """The change in the unconstrained log-density beyond an edge, where that of a Beta or Gamma is a straight line."""
+
+    def density(free: Tensor) -> Tensor:
+        return prior.log_prob(value := transform(free)) + transform.log_abs_det_jacobian(free, value)
+
+    return (density(edge) - density(edge - beyond.sign())).nan_to_num(-1e30).clamp(-1e30, 0) * beyond.abs()

@@ -217,3 +217,15 @@ def test_a_beta_with_much_mass_near_zero_has_its_standard_errors():
     assert fit.log_likelihood == pytest.approx(-float(loss(fit.params["shapes"])), abs=1e-3)
     expected = torch.autograd.functional.hessian(loss, fit.params["shapes"]).inverse().diagonal().sqrt()
     np.testing.assert_allclose(fit.standard_errors["shapes"], expected, rtol=0.01)
+
+
+def test_mass_that_rounds_onto_the_edge_of_the_support_is_kept():
+    hits = torch.tensor([0.0, 10, 10, 3, 0, 10, 9])
+
+    def model(hits):
+        shapes = positive("shapes", [0.2, 0.1])
+        with pyro.plate("players", len(hits)):
+            pyro.sample("hits", dist.Binomial(10, pyro.sample("aim", dist.Beta(shapes[0], shapes[1]))), obs=hits)
+
+    expected = stats.betabinom.logpmf(hits, 10, 0.2, 0.1)
+    np.testing.assert_allclose(at_start(model, hits).score(pointwise=True), expected, atol=2e-4)
