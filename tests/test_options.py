@@ -139,12 +139,12 @@ def test_a_checkpoint_resumes(engine, tmp_path):
 def test_minibatches_and_batches(engine):
     model, *args = ENGINES[engine]
     batches = list(zip(*(column.chunk(2) for column in args), strict=True))
-    for run in (lambda: pyro_em.fit(model, batches=batches, starts=1), lambda: fit(engine, batch_size=10)):
-        if engine in LONG:
-            with pytest.raises((ValueError, pyro_em.IntractableError), match=r"Reshape|batch_size"):
-                run()
-        else:
-            is_best(run(), engine)
+    is_best(fit(engine, batch_size=10), engine)
+    if engine in LONG:
+        with pytest.raises(pyro_em.IntractableError, match="Reshape"):
+            pyro_em.fit(model, batches=batches)
+    else:
+        is_best(pyro_em.fit(model, batches=batches, starts=1), engine)
 
 
 @pytest.mark.parametrize("inference", ["vae", "variational_em"])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import IntractableError
+from ..families.gaussian import MultivariateNormal, Normal
 from ..program import Program, Site, Unit, connected, inputs_of
 from .bilinear import as_bilinear, with_latents
 from .closed import ClosedBlock, block_key, require_one_role
@@ -146,7 +147,12 @@ def _tabled(program: Program, draft: Draft, pool: Pool) -> Draft:
         trace_entries(own, pool)
     except Unsuitable as problem:
         try:
-            if draft.basis or draft.matrix:
+            on_grid = any(latent.grid for latent in draft.term.scope)  # `as_regression` makes a column for each state
+            if on_grid and not any(
+                max(draft.term.shape, default=0) in slot.value.shape for slot in draft.slots.values()
+            ):
+                raise problem  # the statistics at each node serve better
+            if isinstance(draft.family, Normal | MultivariateNormal) and (draft.basis or draft.matrix or on_grid):
                 return as_bilinear(program, replace(draft, term=replace(draft.term)), pool)
             return as_regression(program, replace(draft, term=replace(draft.term)), pool)
         except Unsuitable:

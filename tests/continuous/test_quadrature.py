@@ -229,3 +229,18 @@ def test_mass_that_rounds_onto_the_edge_of_the_support_is_kept():
 
     expected = stats.betabinom.logpmf(hits, 10, 0.2, 0.1)
     np.testing.assert_allclose(at_start(model, hits).score(pointwise=True), expected, atol=2e-4)
+
+
+def test_a_normal_on_a_curved_latent_keeps_its_closed_form():
+    def model(x, y):
+        with pyro.plate("rows", len(y)):
+            u = pyro.sample("u", dist.Normal(0.0, 1.0))
+            pyro.sample("y", dist.Normal(real("a", 1.0) * u.tanh() + real("b", 0.0) * x, positive("sd", 1.0)), obs=y)
+
+    x = noise(30)
+    y = 2 * x + noise(30, seed=1)
+    fit, line = pyro_em.fit(model, x, y, starts=1, accelerate=False, max_steps=4), torch.linspace(-8, 8, 801)[:, None]
+    given = dist.Normal(fit.params["a"] * line.tanh() + fit.params["b"] * x, fit.params["sd"]).log_prob(y)
+    expected = (given + dist.Normal(0.0, 1.0).log_prob(line) + np.log(0.02)).logsumexp(0).sum()
+    assert fit.log_likelihood == pytest.approx(expected.item(), abs=1e-3) and fit.params["b"] > 1.5
+    assert "Newton" not in pyro_em.explain(model, x, y)
