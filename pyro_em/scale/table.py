@@ -1,5 +1,6 @@
 """The data of all the ranks as one table, and a sample of it on which the model is read."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -213,7 +214,9 @@ def _bounds(parameter: Parameter) -> list[Tensor]:
 def _thinned(rows: int, size: int) -> Tensor:
     if rows <= WHOLE_ROWS and size <= SAMPLE_BYTES:
         return torch.arange(rows)
-    return torch.arange(0, rows, math.ceil(rows / max(min(SAMPLE_ROWS, SAMPLE_BYTES * rows // size), 8)))
+    step = math.ceil(rows / max(min(SAMPLE_ROWS, SAMPLE_BYTES * rows // size), 8))
+    # The data may have a period, in its gaps say, and a step that shared a factor with it would see only one phase.
+    return torch.arange(0, rows, next(own for own in itertools.count(step) if math.gcd(own, 2 * 3 * 5 * 7) == 1))
 
 
 @contextmanager

@@ -84,9 +84,9 @@ def test_a_lone_series_has_time_in_every_group_and_terms_for_loo(lone):
     (smoothed,) = lone.posterior(stacked=True).values()
     assert abs(data.posterior[state].mean(("chain", "draw")) - smoothed.probs[:, 1].numpy()).mean() < 0.03
     if state == "state":
-        assert_allclose(draw.level, draw["loc"].values[draw.state])
+        assert_allclose(draw["level"], draw["loc"].values[draw.state])
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        assert 3 < lone.log_likelihood - az.loo(data, pointwise=True).iloc[0] < 12
+        assert 3 < lone.log_likelihood - elpd < 12
 
 
 def test_the_parametric_bootstrap_agrees_with_the_curvature(lone):
