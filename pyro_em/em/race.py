@@ -48,17 +48,18 @@ class Race:
         self.climbs = [max(pair, key=self._rank) for pair in pairs if pair]
         self.own = self.climbs[0] if pairs[0] else self.own
 
-    def run(self, after_round: Callable[[], None]) -> None:
+    def run(self, after_round: Callable[[Climb], None]) -> None:
         """Advance until the leader has stopped and no other can pass it."""
         if self.called_off:
             raise KeyboardInterrupt
+        leader = self.leader
         while True:
-            leader = self.leader
             if active := self._contenders(leader):
                 self.batch.advance(active)
-                after_round()
+                after_round(leader := self.leader)
             elif leader not in self._structureless and any(other.collapsed > leader.collapsed for other in self.climbs):
                 self._structureless[leader] = diagnosis.is_structureless(self.plan, leader.theta[None])
+                leader = self.leader
             else:
                 return
 

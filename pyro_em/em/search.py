@@ -56,8 +56,8 @@ def search(
         def snapshot() -> tuple[Outcome, dict[str, Any]]:
             return _outcome(plan, race.leader, running=True), state_of(race)
 
-        def after_round() -> None:
-            progress.show(len(race.leader.lines) - 1 + race.rule.taken, race.leader.objective)
+        def after_round(leader: Climb) -> None:
+            progress.show(len(leader.lines) - 1 + race.rule.taken, leader.objective)
             if checkpoint is not None:
                 checkpoint.offer(snapshot)
 

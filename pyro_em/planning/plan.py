@@ -32,6 +32,10 @@ class Part:
         return self.unit.plate
 
 
+def _is_one(scale: Tensor | float) -> bool:
+    return not isinstance(scale, Tensor) and scale == 1
+
+
 class Expectation(NamedTuple):
     """An E-step's results, for each start."""
 
@@ -244,10 +248,10 @@ class Plan:
             forms = self.forms(theta)
             rows = [part.engine.pointwise(forms).expand(len(theta), -1) for part in self.parts]
             scaled = [
-                torch.where(torch.as_tensor(part.scale) == 0, 0, some * part.scale)
+                some if _is_one(part.scale) else torch.where(torch.as_tensor(part.scale) == 0, 0, some * part.scale)
                 for part, some in zip(self.parts, rows, strict=True)
             ]
-            return torch.cat([theta[:, :0], *scaled], 1)
+            return scaled[0].contiguous() if len(scaled) == 1 else torch.cat([theta[:, :0], *scaled], 1)
 
     def one_step_ahead(self, params: Mapping[str, Tensor]) -> Tensor | None:
         """If the model is one series: the log-likelihood of each step given those before, of shape (starts, steps)."""

@@ -91,6 +91,11 @@ def with_infinity(log_density: Tensor) -> Tensor:
     return log_density.masked_fill(is_impossible(log_density), -torch.inf)
 
 
+def with_infinity_(log_density: Tensor) -> Tensor:
+    """The same, in place."""
+    return log_density.masked_fill_(is_impossible(log_density), -torch.inf)
+
+
 class Elimination:
     """The E-step for any set of terms."""
 

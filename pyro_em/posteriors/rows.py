@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels import Pass, threads
 from ..program import Plate, Site
-from .elimination import Tables, with_infinity
+from .elimination import Tables, with_infinity_
 from .features import Items
 from .fused import Fused, fits_kernel
 from .terms import KERNEL_SECONDS, Factor, Forms, Sums, Term
@@ -108,7 +108,7 @@ class Rows:
         return self.design.run(*self.fused.arguments(forms, factors), threads.available(), (wanted,), rows)
 
     def pointwise(self, forms: Forms) -> Tensor:
-        return with_infinity(torch.from_numpy(self._run(forms, "pointwise").pointwise) + self.base)
+        return with_infinity_(torch.from_numpy(self._run(forms, "pointwise").pointwise).add_(self.base))
 
     def factors(self, forms: Forms, rows: int | None = None) -> list[Factor]:
         scores = torch.from_numpy(self._run(forms, "scores", rows).scores)

@@ -32,19 +32,18 @@ def nested(x):
 
 def passes_in(step):
     """Each evaluation of the rows' density counts as a pass, and so does each line of a Hessian."""
-    count, originals = [0], (sources.Density.forms, gradient_steps.gradient_of)
+    count, originals = [0], (sources.Density.forms, gradient_steps.hessian_times)
 
-    def forms(*args):
-        count[0] += 1
-        return originals[0](*args)
+    def counted(function):
+        def call(*args, **options):
+            count[0] += 1
+            return function(*args, **options)
 
-    def gradient_of(*args, **options):
-        count[0] += "retain_graph" in options
-        return originals[1](*args, **options)
+        return call
 
-    sources.Density.forms, gradient_steps.gradient_of = forms, gradient_of
+    sources.Density.forms, gradient_steps.hessian_times = map(counted, originals)
     step()
-    sources.Density.forms, gradient_steps.gradient_of = originals
+    sources.Density.forms, gradient_steps.hessian_times = originals
     return count[0]
 
 

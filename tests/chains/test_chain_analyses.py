@@ -86,7 +86,9 @@ def test_a_lone_series_has_time_in_every_group_and_terms_for_loo(lone):
     if state == "state":
         assert_allclose(draw["level"], draw["loc"].values[draw.state])
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        assert 3 < lone.log_likelihood - elpd < 12
+        loo = az.loo(data, pointwise=True)
+    elpd = loo.elpd if hasattr(loo, "elpd") else loo.elpd_loo  # ArviZ 1.x, or 0.x
+    assert 3 < lone.log_likelihood - elpd < 12
 
 
 def test_the_parametric_bootstrap_agrees_with_the_curvature(lone):
