@@ -221,3 +221,11 @@ def test_a_gap_survives_the_models_own_cast_to_integers():
     codes[::9, 1] = torch.nan
     cast = pyro_em.fit(lambda x: latent_classes.model(x.long()), codes, seed=0)
     assert cast.log_likelihood == pytest.approx(pyro_em.fit(latent_classes.model, codes, seed=0).log_likelihood)
+
+
+def test_a_fit_answers_under_inference_mode():
+    model, x = mixture(lambda z: dist.Normal(real("loc", [-1.0, 1.0])[z], 1.0)), two_clusters(50)
+    fit = pyro_em.fit(model, x, starts=1)
+    with torch.inference_mode():
+        found = fit.posterior(x[:5].clone())["z"].probs
+    torch.testing.assert_close(found, fit.posterior()["z"].probs[:5])

@@ -33,6 +33,7 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         pyro.get_param_store().scope(),
         default_dtype(torch.float64),
         torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
         torch.enable_grad(),
     ):
         if seed is not None:
