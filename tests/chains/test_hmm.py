@@ -75,6 +75,7 @@ def reference(log_start, log_moves, scores):
     return total, np.exp(np.array(ahead) + behind[::-1] - total)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:hmmlearn")  # its own use of NumPy
 @pytest.mark.parametrize("emission", [normal, symbols, counts])
 def test_steps_equal_hmmlearns(emission):
     lengths = [40, 1, 17, 33, 2]

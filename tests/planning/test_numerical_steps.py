@@ -74,6 +74,7 @@ def regression(family):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:'C' was deprecated")  # scikit-learn before 1.10 has no other way
 @pytest.mark.parametrize("columns", [3, 160])
 def test_logistic_regression_equals_scikit_learns(columns):
     design = torch.randn(3000, columns) * torch.logspace(-2, 2, columns)

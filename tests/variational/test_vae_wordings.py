@@ -98,7 +98,9 @@ def assert_reaches_em(model, *args, slack=0.3):
     assert fit.converged and fit.bound().elbo == pytest.approx(exact.log_likelihood, abs=slack)
     for name, posterior in exact.posterior().items():
         assert (fit.posterior()[name].probs - posterior.probs).abs().mean() < 0.03
-        assert (fit.predict()[name] == exact.predict()[name]).double().mean() > 0.9
+        same, tied = fit.predict()[name] == exact.predict()[name], (posterior.probs - 0.5).abs() < 1e-12
+        tied = tied.reshape(len(same), -1).all(1)  # an exact tie has no right answer
+        assert same[~tied].double().mean() > 0.9
 
 
 @pytest.mark.parametrize(
