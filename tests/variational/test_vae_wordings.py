@@ -99,7 +99,7 @@ def assert_reaches_em(model, *args, slack=0.3):
     for name, posterior in exact.posterior().items():
         assert (fit.posterior()[name].probs - posterior.probs).abs().mean() < 0.03
         same, tied = fit.predict()[name] == exact.predict()[name], (posterior.probs - 0.5).abs() < 1e-12
-        tied = tied.reshape(len(same), -1).all(1)  # an exact tie has no right answer
+        tied = tied.reshape(*same.shape[:1], -1).all(-1)  # an exact tie has no right answer
         assert same[~tied].double().mean() > 0.9
 
 
