@@ -88,7 +88,7 @@ class Job:
 
     def _by_parts_under_svi(self, table: Table) -> Fit:
         from .variational import train
-        from .variational.shards import Shard
+        from .variational.training.shards import Shard
 
         ranks, source = table.ranks, table.source
         if any(ranks.share(lambda: source.streamed)):

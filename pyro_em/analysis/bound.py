@@ -19,14 +19,15 @@ from ..estimate import Estimate
 from ..planning import Plan
 from ..program import Program
 from ..program.modules import module_mode
-from ..variational import checks, importance
-from ..variational.answers import Answers
-from ..variational.approximation import FittedGuide
-from ..variational.layout import Layout
-from ..variational.pair import Pair, Proposal
-from ..variational.proposals import propose
-from ..variational.refinement import amortization_gap
-from ..variational.terms import Terms
+from ..variational.elbo.layout import Layout
+from ..variational.elbo.pair import Pair, Proposal
+from ..variational.elbo.terms import Terms
+from ..variational.fitted import importance
+from ..variational.fitted.answers import Answers
+from ..variational.fitted.approximation import FittedGuide
+from ..variational.fitted.refinement import amortization_gap
+from ..variational.guides.proposals import propose
+from ..variational.training import checks
 from .expectations import Expectations
 
 

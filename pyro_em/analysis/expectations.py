@@ -23,7 +23,7 @@ from ..program.series import hides_states
 from ..program.sites import holdings
 from ..program.statements import append_dims
 from ..program.templates import with_holdings
-from ..variational.scoring import mean_of
+from ..variational.elbo.scoring import mean_of
 from .points import DrawnPaths, Read, SigmaPoints, averaged, chain_reconstruction, points_at_once, read_at
 
 _PARTS = "value", "mask", "scale", "component"

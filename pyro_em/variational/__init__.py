@@ -1,8 +1,8 @@
-"""The learned E-step: an automatic guide, SVI, and a q for each row."""
+"""The learned E-step: q is in `guides` and `chains`, the loss in `elbo`, the loop in `loop`, a fit in `training`."""
 
-from .approximation import Approximation
-from .guide import AmortizedGuide
-from .history import Step
-from .training import train
+from .fitted.approximation import Approximation
+from .guides.amortized import AmortizedGuide
+from .training.history import Step
+from .training.run import train
 
 __all__ = ["AmortizedGuide", "Approximation", "Step", "train"]

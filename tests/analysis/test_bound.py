@@ -95,5 +95,5 @@ def test_importance_sampling_agrees_with_the_closed_form_within_its_error(seed):
 def test_rows_in_many_chunks(monkeypatch):
     x = torch.randn(300) * 2
     whole = fit(mixture, x).bound()
-    monkeypatch.setattr("pyro_em.variational.probing.CHUNK_ENTRIES", 1000)
+    monkeypatch.setattr("pyro_em.variational.elbo.splitting.CHUNK_ENTRIES", 1000)
     assert fit(mixture, x).bound().reconstruction == pytest.approx(whole.reconstruction)

@@ -13,7 +13,7 @@ from torch.distributions import constraints
 from variational.zoo import vae
 
 import pyro_em
-from pyro_em.variational.banded import Pattern
+from pyro_em.variational.chains.banded import Pattern
 
 pytestmark = [pytest.mark.usefixtures("float64"), pytest.mark.filterwarnings("ignore::pyro_em.FitWarning")]
 

@@ -11,13 +11,13 @@ from torch.distributions import constraints
 from zoo import Autoencoder, bits, mixture, two_clumps, vae
 
 from pyro_em.program import Call, record
-from pyro_em.variational.batches import Batcher
-from pyro_em.variational.capture import Captured
-from pyro_em.variational.layout import Layout
-from pyro_em.variational.objective import Elbo
-from pyro_em.variational.pair import Pair
-from pyro_em.variational.proposals import propose
-from pyro_em.variational.weights import Weights
+from pyro_em.variational.elbo.batches import Batcher
+from pyro_em.variational.elbo.layout import Layout
+from pyro_em.variational.elbo.pair import Pair
+from pyro_em.variational.guides.proposals import propose
+from pyro_em.variational.loop.objective import Elbo
+from pyro_em.variational.loop.weights import Weights
+from pyro_em.variational.replay.capture import Captured
 
 pytestmark = pytest.mark.usefixtures("float64")
 

@@ -1,0 +1,1 @@
+"""The ELBO of a model and a guide: `pair` runs them, `scoring` names their terms, and `terms` adds those up."""

@@ -1,0 +1,1 @@
+"""What a fitted guide says about data. Start at `approximation`."""

@@ -1,0 +1,1 @@
+"""The SVI loop: `ascent` has the schedule, `trainer` takes a step, and `objective` gives its gradient."""

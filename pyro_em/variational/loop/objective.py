@@ -1,0 +1,169 @@
+"""The ELBO of a pair and its gradient, with Pyro's handlers out of the loop."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ...program.modules import module_mode
+from ..elbo.batches import Batch, Batcher
+from ..elbo.grid import added
+from ..elbo.pair import Pair
+from ..elbo.splitting import chunk_size
+from ..elbo.terms import Terms, Total
+from ..replay.capture import Captured
+from .weights import Weights
+
+# A score is averaged over this many draws of a row's latents, so that its noise is small: with networks, and without.
+SCORED_DRAWS, CHEAP_DRAWS = 2000, 16_000
+CORRECTION = 0.1
+
+
+@dataclass(eq=False)
+class Objective(ABC):
+    """What is climbed, on the scale of the whole data."""
+
+    pair: Pair
+    batcher: Batcher
+    weights: Weights
+    moving: Sequence[str]  # the leaves whose gradient is wanted
+    frequencies: Tensor | None = None  # of the rows
+    prior_weight: Tensor | None = None  # multiplies the prior term in the gradient, and may change in place
+
+    def __post_init__(self) -> None:
+        self.leaves = [self.weights.leaves[name] for name in self.moving]
+        self.rows = self.pair.layout.rows if self.frequencies is None else int(self.frequencies.count_nonzero())
+
+    @abstractmethod
+    def gradients(self, *rows: Tensor) -> Sequence[Tensor]:
+        """On some rows, or all: the bound, the log prior, then the gradient of their sum for each leaf that moves."""
+
+    @abstractmethod
+    def estimate(self, batch: Batch) -> float:
+        """The bound plus the log prior, from one batch."""
+
+    def notice_changes(self) -> None:  # noqa: B027
+        """Look again at the user's callables, which a callback may have changed."""
+
+    def inflation(self, batch: Batch) -> float:
+        """What a batch's rows are multiplied by to stand for all."""
+        return 1.0 if batch.rows is None else self.rows / len(batch.rows)
+
+    def frequencies_of(self, batch: Batch) -> Tensor | None:
+        return self.frequencies if self.frequencies is None or batch.rows is None else self.frequencies[batch.rows]
+
+
+class Elbo(Objective):
+    """Reparameterised where it can be, with listed states summed and KL terms in closed form where they exist."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        pair = self.pair
+        # The ELBO has no gradient where q is sure of a wrong state. A pull to the exact posterior frees such rows, and
+        # costs nothing with a guide that can reach it.
+        self.corrects = pair.proposal.owner is None and bool(pair.grid.guided) and not pair.sampled
+        state = [*self.weights.state, *([] if self.prior_weight is None else [self.prior_weight])]
+        self.captured = Captured(self._gradients, state, pair.owners)
+        self._estimates: dict[int, tuple[Batch, Captured]] = {}
+
+    def gradients(self, *rows: Tensor) -> Sequence[Tensor]:
+        return self.captured(*rows)
+
+    def notice_changes(self) -> None:
+        for captured in (self.captured, *(captured for _, captured in self._estimates.values())):
+            captured.notice_changes()
+
+    def estimate(self, batch: Batch) -> float:
+        def compute() -> list[Tensor]:
+            with torch.no_grad():
+                terms = self.pair.evaluate(self.weights.values(), batch)
+                return [self._total(terms.bound(), batch) + _or_zero(terms.log_prior())]
+
+        if id(batch) not in self._estimates:
+            self._estimates[id(batch)] = batch, Captured(compute, self.weights.state, self.pair.owners)
+        return float(self._estimates[id(batch)][1]()[0])
+
+    def _gradients(self, *rows: Tensor) -> list[Tensor]:
+        batch, values = self.batcher(*rows), self.weights.values()
+        terms = self.pair.evaluate(values, batch)
+        if terms.of("score"):
+            bound, surrogate = self._with_baseline([terms, self.pair.evaluate(values, batch)], batch)
+        else:
+            bound = self._total(terms.bound(), batch)
+            surrogate = bound if self.prior_weight is None else self._total(terms.bound(self.prior_weight), batch)
+        log_prior = terms.log_prior()
+        hints = [self._total(terms.expected(terms.of("hint")), batch)] if terms.of("hint") else []
+        if self.corrects:
+            hints.append(CORRECTION * self._total(terms.agreement(), batch))
+        surrogate = added([surrogate, *hints, *([] if log_prior is None else [log_prior])])
+        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, self.leaves)]
+
+    def _with_baseline(self, draws: list[Terms], batch: Batch) -> tuple[Tensor, Tensor]:
+        """For draws that pass no gradient: the score-function estimate, in which each draw is the other's baseline."""
+        bounds = [terms.bound(self.prior_weight, scored=True) for terms in draws]
+        parts = []
+        for terms, own, other in zip(draws, bounds, reversed(bounds), strict=True):
+            ones = terms.scores()
+            rows = None if ones.rows is None or other.rows is None else _centred(ones.rows) * other.rows.detach()
+            shared = None if ones.shared is None else _centred(ones.shared) * self._total(other, batch).detach()
+            parts.append(self._total(own, batch) - self._total(Total(rows, shared), batch))
+        return added(self._total(terms.bound(), batch) for terms in draws) / 2, added(parts) / 2
+
+    def _total(self, total: Total, batch: Batch) -> Tensor:
+        frequencies, inflation = self.frequencies_of(batch), self.inflation(batch)
+        return total.over(inflation if frequencies is None else frequencies.to(self.pair.dtype) * inflation)
+
+
+class Imitation(Elbo):
+    """For a guide whose latents are all listed: its gradient leads to the exact posterior, from however far."""
+
+    def _gradients(self, *rows: Tensor) -> list[Tensor]:
+        batch = self.batcher(*rows)
+        agreement = self._total(self.pair.evaluate(self.weights.values(), batch).agreement(), batch)
+        return [torch.zeros(()), torch.zeros(()), *gradients_of(agreement, self.leaves)]
+
+
+def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+    """Contiguous gradients, with zeros for the leaves that the value does not depend on."""
+    if not value.requires_grad:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    return [slope.contiguous() for slope in torch.autograd.grad(value, leaves, materialize_grads=True)]
+
+
+class Judge:
+    """The objective on the same rows and with the same noise each time, so that small gains show."""
+
+    def __init__(self, objective: Objective, pair: Pair, batcher: Batcher, rows: Tensor | None) -> None:
+        self.objective, self.owners = objective, pair.owners
+        self.batches = list(batcher.chunks(chunk_size(pair), rows))
+        count = pair.layout.rows if rows is None else len(rows)
+        cheap = not pair.layout.network_weights and isinstance(objective, Elbo)
+        self.draws = min(math.ceil((CHEAP_DRAWS if cheap else SCORED_DRAWS) / count), 32) if pair.sampled else 1
+        self.seed = 0
+
+    def afresh(self) -> "Judge":
+        """With other noise, since the best point was chosen to suit this noise."""
+        other = copy.copy(self)
+        other.seed = 1
+        return other
+
+    def __call__(self) -> float:
+        with torch.random.fork_rng(devices=[]), module_mode(False, *self.owners):
+            torch.default_generator.manual_seed(self.seed)
+            try:
+                scores = [self.objective.estimate(batch) for batch in self.batches for _ in range(self.draws)]
+            except torch.linalg.LinAlgError:
+                return -math.inf
+        return sum(scores) / len(scores) if all(map(math.isfinite, scores)) else -math.inf
+
+
+def _centred(ones: Tensor) -> Tensor:
+    return ones - ones.detach()
+
+
+def _or_zero(tensor: Tensor | None) -> Tensor:
+    return torch.zeros(()) if tensor is None else tensor
