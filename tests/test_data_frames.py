@@ -50,6 +50,33 @@ def test_a_boolean_column_beside_integers_is_still_a_condition(rate, inference):
     assert found.params["rates"].tolist() == pytest.approx([VISITS[~TREATED].mean(), VISITS[TREATED].mean()], rel=0.01)
 
 
+def zeroed(values, index):
+    values = values.clone()
+    values[index] = 0
+    return values
+
+
+@pytest.mark.parametrize("inference", ["em", "vae"])
+@pytest.mark.parametrize(
+    "select",
+    [lambda x, flag: x[:, 1][flag], lambda x, flag: x.T[1, flag.clone()], lambda x, flag: zeroed(x, flag)[:, 1]],
+)
+def test_a_boolean_column_that_selects_rows_is_not_taken_for_codes(select, inference):
+    frame = PEOPLE[["treated", "visits"]]
+    with pytest.raises(ValueError, match=r"boolean column becomes beside numeric columns.*x\[column == 1\]"):
+        fit(counts(lambda x, rates: rates[0], lambda x: select(x, x[:, 0])), frame, inference=inference)
+    found = fit(counts(lambda x, rates: rates[0], lambda x: select(x, x[:, 0] == 1)), frame, seed=0)
+    clean = select(torch.tensor(frame.to_numpy(float)), torch.tensor(TREATED))
+    assert found.params["rates"][0] == pytest.approx(clean.mean())
+
+
+def test_codes_still_pick_in_as_many_new_rows_as_there_are_entries():
+    frame = PEOPLE[["treated", "visits"]]
+    found = fit(counts(lambda x, rates: rates[x[:, 0]]), frame, seed=0)
+    rates = np.where(TREATED, VISITS[TREATED].mean(), VISITS[~TREATED].mean())
+    assert found.score(frame[:2]) == pytest.approx(stats.poisson.logpmf(VISITS, rates)[:2].sum())
+
+
 def test_a_gap_is_not_a_condition():
     frame = PEOPLE[["treated", "visits"]].convert_dtypes()
     frame.loc[7, "treated"] = pd.NA

@@ -42,7 +42,7 @@ class Casting(TorchFunctionMode):
             args, kwargs = map_operands(lambda item: self.substitutes.get(id(item), item), args, kwargs)
         types = {item.dtype for item in leaves((*args, *kwargs.values())) if isinstance(item, Tensor)}
         if name in operations.NEED_INDICES and len(args) > (position := operations.NEED_INDICES[name]):
-            args = (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+            args = self._with_indices(name, args, position)
         if types != {torch.bool} and name in operations.NEED_FLAGS:
             args = self._with_flags(name, func, args)
         if name == "getitem" and isinstance(args[1], str):
@@ -92,12 +92,36 @@ class Casting(TorchFunctionMode):
         _refuse(item, (item != 0) & (item != 1), "a condition", "0 or 1; compare it first, as in `column == 1`")
         return self.apply("bool", Tensor.bool, (item,), {})
 
+    def _with_indices(self, name: str, args: tuple, position: int) -> tuple:
+        return (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+
     def _as_index(self, item: Any) -> Any:
         if not (isinstance(item, Tensor) and item.is_floating_point()):
             return item
         rule = "a whole number; to leave a label open, pass it as `obs=` and index with what `pyro.sample` returns"
         _refuse(item, item != item.round(), "an index", rule)
         return self.apply("long", Tensor.long, (item,), {})
+
+
+def refuse_mask_of_numbers(table: Tensor, index: Any, column: Tensor) -> None:
+    """Raise if a column of floats in `table[index]` would serve as a mask too, and so may have been one."""
+    if column.numel() < 2 or column.shape[0] not in table.shape or ((column != 0) & (column != 1)).any():
+        return
+
+    def flags(item: Any) -> Any:
+        if item is column:
+            return column.bool()
+        return torch.zeros((), dtype=torch.long) if isinstance(item, Tensor) and item.is_floating_point() else item
+
+    try:
+        torch.empty(()).expand(table.shape)[map_leaves(flags, (index,))[0]]
+    except IndexError:
+        return
+    raise ValueError(
+        f"the model indexes a tensor of shape {tuple(table.shape)} with as many numbers, all 0 or 1. That is what a "
+        "boolean column becomes beside numeric columns. To select the rows where it is true, write `x[column == 1]`; "
+        "to pick entry 0 or 1, write `x[column.long()]`."
+    )
 
 
 def _refuse(column: Tensor, bad: Tensor, use: str, rule: str) -> None:

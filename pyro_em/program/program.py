@@ -57,7 +57,7 @@ class Program:
     """One recorded run of a model."""
 
     def __init__(self, call: Call, reading: Reading, dtype: torch.dtype = torch.float64) -> None:
-        self.call, self.tape = call, Tape(dtype)
+        self.call, self.tape = call, Tape(dtype, first=not reading.parameters)
         with torch.no_grad():
             run = Run(call, reading, self.tape)
         self.sites: list[Site] = run.sites

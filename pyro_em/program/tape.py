@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from . import operations
-from .casting import Casting, map_operands
+from .casting import Casting, map_operands, refuse_mask_of_numbers
 from .graph import Node, Value, inputs_of, leaves
 
 
@@ -43,10 +43,12 @@ class Tape(Casting):
     """A torch mode that keeps a node for each tensor computed from a watched one.
 
     A write through an alias is not followed; the check of each plan against the model finds that out.
+    The `first` reading of a model refuses an index of unclear meaning; on later data it has the meaning found then.
     """
 
-    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float64, first: bool = False) -> None:
         super().__init__(dtype)
+        self._first = first
         self.escaped: dict[str, str] = {}  # input name to the operation that took its value into Python
         self.random: str | None = None  # an operation that gave a parameter or latent a random value, such as dropout
         self._nodes: dict[int, tuple[Tensor, Node]] = {}  # holding the tensor keeps its id from being reused
@@ -61,6 +63,13 @@ class Tape(Casting):
             return tensor
         entry = self._nodes.get(id(self.substitutes.get(id(tensor), tensor)))
         return compact(tensor) if entry is None else entry[1]
+
+    def _with_indices(self, name: str, args: tuple, position: int) -> tuple:
+        if self._first and name in ("getitem", "setitem"):
+            for column in leaves(args[1:2]):
+                if isinstance(column, Tensor) and column.is_floating_point() and id(column) not in self._nodes:
+                    refuse_mask_of_numbers(args[0], args[1], column)
+        return super()._with_indices(name, args, position)
 
     def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         if name in operations.SHAPE_ONLY and len(args) > (position := operations.SHAPE_ONLY[name]):
