@@ -38,14 +38,16 @@ def disagreement(plan: Plan) -> str | None:
     opened = [site for site in program.sites if hides_chain(site)] if plan.has_chains else []
     if len(opened) == 1 and duration(opened[0]) > 2 * _ROWS:
         call = program.take(slice(_ROWS), duration(opened[0]), call)
-    if call is not program.call:
-        with suppress(RuntimeError, ValueError, IndexError):  # the model holds sizes or data of its own
-            if _compare(plan, params, rows, call) is None:
+    cast = program.tape.was_needed or bool(program.tape.escaped)
+    if call is not program.call or not cast:
+        # The model may hold sizes or data of its own, and a `log_prob` that was not recorded may need a cast.
+        with suppress(RuntimeError, ValueError, IndexError, TypeError):
+            if _compare(plan, params, rows, call, cast) is None:
                 return None
-    return _compare(plan, params, None, program.call)
+    return _compare(plan, params, None, program.call, cast=True)
 
 
-def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: Call) -> str | None:
+def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: Call, cast: bool) -> str | None:
     forms = plan.forms(plan.encode(params))
     parts: list[Any] = [part for part in plan.parts if hasattr(part.engine, "factors") and not part.unit.picks]
     paths = [
@@ -61,7 +63,7 @@ def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: C
         for part, some in zip(parts, factors, strict=True):
             states |= _assignment(part, some, turn, rows)
         latents = values_of(states) | {name: value for path in paths for name, value in path.latents.items()}
-        run = plan.program.run(params, latents, call)
+        run = plan.program.run(params, latents, call, cast)
         theirs, ours = ([site.name for site in sites] for sites in (run.sites, plan.program.sites))
         if theirs != ours:
             return min({*theirs} ^ {*ours}, default=ours[0])

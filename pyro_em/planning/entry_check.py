@@ -33,7 +33,9 @@ def _random(latent: Site, lead: Sequence[int], size: int, generator: torch.Gener
 
 
 def _density(site: Site) -> Tensor:
-    return (site if site.role is Role.OBSERVED else replace(site, mask=None)).weighted_log_prob().expand(site.shape)
+    unmasked = site if site.role is Role.OBSERVED or site.mask is None else replace(site, mask=None)
+    entries = unmasked.weighted_log_prob()
+    return entries if entries.shape == site.shape else entries.expand(site.shape)
 
 
 class Trial:

@@ -24,7 +24,10 @@ def require_fittable(program: Program) -> None:
         for site in sites
         for value in (*program.arguments(site).values(), program.value(site.value), program.value(site.scale))
     ]
-    for node in ancestors(values):
+    nodes = ancestors(values)
+    if not any(node.name in operations.STEPS for node in nodes):
+        return
+    for node in nodes:
         through = [] if node.name in operations.STEPS else [item for item in node.operands() if isinstance(item, Node)]
         smooth[node] = node.inputs if node.op is None else frozenset().union(*map(smooth.__getitem__, through))
     reached = frozenset().union(*(smooth[value] for value in values if isinstance(value, Node)))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import operations
-from .graph import leaves, map_leaves
+from .graph import leaves, map_leaves, operands_of
 
 _WHOLE_GAP = -(2**63)
 
@@ -29,52 +29,56 @@ class Casting(TorchFunctionMode):
         super().__init__()
         self.dtype = dtype
         self.substitutes: dict[int, Tensor] = {}
+        self.was_needed = False  # whether any operation would have gone otherwise without this mode
+        self._kept = {dtype, torch.long, torch.bool}
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = operations.name_of(func)
         if name in operations.METADATA:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs) if kwargs else func(*args)
         return self.dispatch(name, func, args, kwargs or {})
 
     def dispatch(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         """Cast the operands, then apply the operation."""
         if self.substitutes:
+            self.was_needed = True
             args, kwargs = map_operands(lambda item: self.substitutes.get(id(item), item), args, kwargs)
-        types = {item.dtype for item in leaves((*args, *kwargs.values())) if isinstance(item, Tensor)}
+        items = operands_of(args, kwargs)
+        types = {item.dtype for item in items if isinstance(item, Tensor)}
+        named = [item for item in items if type(item) is torch.dtype]
         if name in operations.NEED_INDICES and len(args) > (position := operations.NEED_INDICES[name]):
             args = self._with_indices(name, args, position)
-        if types != {torch.bool} and name in operations.NEED_FLAGS:
+        elif name in operations.NEED_FLAGS and types != {torch.bool}:
             args = self._with_flags(name, func, args)
-        if name == "getitem" and isinstance(args[1], str):
-            raise ValueError(
-                f"the model asks for the column {args[1]!r}, but a DataFrame reaches it as one tensor. "
-                "Pass `dict(frame)` to have a tensor for each column."
-            )
-        if name == "long" or (name == "to" and any(item is torch.long for item in (*args, *kwargs.values()))):
+        elif name == "long" or (name == "to" and torch.long in named):
             args = (self._with_whole_gaps(args[0]), *args[1:])
         if self.dtype in types or torch.get_default_dtype() == self.dtype:
             if name == "float":
-                func, args = Tensor.to, (args[0], self.dtype)
-            if types != {self.dtype} or name in ("to", "type"):
-                numeric = name in operations.NEED_FLOATS or (name in ("sub", "rsub") and torch.bool in types)
+                func, args, self.was_needed = Tensor.to, (args[0], self.dtype), True
+            numeric = name in operations.NEED_FLOATS or (name in ("sub", "rsub") and torch.bool in types)
+            if torch.float32 in named or not types <= ({self.dtype} if numeric else self._kept):
                 target = args[:1] if operations.is_in_place(name) else ()
                 args, kwargs = map_operands(lambda item: self._as_float(item, numeric), args[len(target) :], kwargs)
-                args = target + args
+                args, self.was_needed = target + args, True
         return self.apply(name, func, args, kwargs)
 
     def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         """Run an operation whose operands have been cast."""
         return func(*args, **kwargs)
 
+    def _cast(self, func: Callable, *args: Any) -> Tensor:
+        self.was_needed = True
+        return self.apply(func.__name__, func, args, {})
+
     def _as_float(self, item: Any, numeric: bool) -> Any:
         if isinstance(item, Tensor) and item.dtype != self.dtype and (numeric or item.is_floating_point()):
-            return self.apply("to", Tensor.to, (item, self.dtype), {})
+            return self._cast(Tensor.to, item, self.dtype)
         return self.dtype if item is torch.float32 else item
 
     def _with_whole_gaps(self, tensor: Tensor) -> Tensor:
         """What NaN becomes as an integer depends on the processor; this makes it a mark that `is_gap` knows."""
         has_gaps = tensor.is_floating_point() and tensor.sum().isnan()
-        return self.apply("nan_to_num", Tensor.nan_to_num, (tensor, float(_WHOLE_GAP)), {}) if has_gaps else tensor
+        return self._cast(Tensor.nan_to_num, tensor, float(_WHOLE_GAP)) if has_gaps else tensor
 
     def _with_flags(self, name: str, func: Callable, args: tuple) -> tuple:
         """Numbers as bools, where torch would refuse them: a boolean column is numbers once it is in a matrix."""
@@ -90,17 +94,40 @@ class Casting(TorchFunctionMode):
         if not isinstance(item, Tensor) or item.dtype == torch.bool:
             return item
         _refuse(item, (item != 0) & (item != 1), "a condition", "0 or 1; compare it first, as in `column == 1`")
-        return self.apply("bool", Tensor.bool, (item,), {})
+        return self._cast(Tensor.bool, item)
 
     def _with_indices(self, name: str, args: tuple, position: int) -> tuple:
-        return (*args[:position], *map_leaves(self._as_index, args[position : position + 1]), *args[position + 1 :])
+        index = args[position : position + 1]
+        if isinstance(index[0], str):
+            raise ValueError(
+                f"the model asks for the column {index[0]!r}, but a DataFrame reaches it as one tensor. "
+                "Pass `dict(frame)` to have a tensor for each column."
+            )
+        if not (columns := [item for item in leaves(index) if isinstance(item, Tensor) and item.is_floating_point()]):
+            return args
+        if name in ("getitem", "setitem"):
+            self._index_with(args[0], index[0], columns)
+        return (*args[:position], *map_leaves(self._as_index, index), *args[position + 1 :])
+
+    def _index_with(self, table: Tensor, index: Any, columns: list[Tensor]) -> None:
+        """Called before the floats in `table[index]` are taken as positions."""
 
     def _as_index(self, item: Any) -> Any:
         if not (isinstance(item, Tensor) and item.is_floating_point()):
             return item
         rule = "a whole number; to leave a label open, pass it as `obs=` and index with what `pyro.sample` returns"
         _refuse(item, item != item.round(), "an index", rule)
-        return self.apply("long", Tensor.long, (item,), {})
+        return self._cast(Tensor.long, item)
+
+
+class Uncast(Casting):
+    """In place of a `Casting` that is known to have nothing to do. Even an idle mode doubles the cost of a loop."""
+
+    def __enter__(self) -> "Uncast":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        pass
 
 
 def refuse_mask_of_numbers(table: Tensor, index: Any, column: Tensor) -> None:

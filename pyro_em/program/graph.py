@@ -1,13 +1,14 @@
 """The dataflow of one run of a model, and its replay at other inputs."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _clock = itertools.count()
+_NESTS = frozenset({tuple, list})
 
 
 class Node:
@@ -29,11 +30,11 @@ class Node:
     ) -> None:
         self.name, self.shape, self.op, self.args, self.kwargs = name, tuple(shape), op, args, kwargs or {}
         self.time = next(_clock)
-        self.inputs: frozenset[str] = frozenset((name,)) if op is None else inputs_of(*self.operands())
+        self.inputs: frozenset[str] = frozenset((name,)) if op is None else inputs_of(*operands_of(args, self.kwargs))
 
     def operands(self) -> list["Value"]:
         """The nodes and constant tensors among the arguments."""
-        return [item for item in leaves((*self.args, *self.kwargs.values())) if isinstance(item, Node | Tensor)]
+        return [item for item in operands_of(self.args, self.kwargs) if isinstance(item, _VALUES)]
 
     def argument(self, position: int, keyword: str, default: Any = None) -> Any:
         """An argument that may have been given by position or by keyword."""
@@ -41,20 +42,28 @@ class Node:
 
 
 Value = Node | Tensor
+_VALUES = Node, Tensor
 
 
-def leaves(items: Iterable) -> Iterator:
+def leaves(items: Iterable) -> list:
     """The items of nested tuples and lists."""
+    found = []
     for item in items:
-        if type(item) in (tuple, list):
-            yield from leaves(item)
+        if type(item) in _NESTS:
+            found += leaves(item)
         else:
-            yield item
+            found.append(item)
+    return found
+
+
+def operands_of(args: tuple, kwargs: Mapping[str, Any]) -> list:
+    """The leaves of a call's arguments."""
+    return leaves((*args, *kwargs.values()) if kwargs else args)
 
 
 def map_leaves(function: Callable[[Any], Any], items: Any) -> Any:
     """Nested tuples and lists, with `function` applied to their items."""
-    return type(items)([map_leaves(function, i) if type(i) in (tuple, list) else function(i) for i in items])
+    return type(items)([map_leaves(function, i) if type(i) in _NESTS else function(i) for i in items])
 
 
 def call(node: Node, resolve: Callable[[Any], Any]) -> Any:
@@ -66,7 +75,8 @@ def call(node: Node, resolve: Callable[[Any], Any]) -> Any:
 
 def inputs_of(*values: Any) -> frozenset[str]:
     """The names of the parameters and latents that the values depend on."""
-    return frozenset().union(*[value.inputs for value in values if isinstance(value, Node)])
+    some = [value.inputs for value in values if type(value) is Node]
+    return some[0] if len(some) == 1 else frozenset().union(*some)
 
 
 def ancestors(values: Iterable[Any]) -> list[Node]:
@@ -75,9 +85,9 @@ def ancestors(values: Iterable[Any]) -> list[Node]:
     pending = list(values)
     while pending:
         node = pending.pop()
-        if isinstance(node, Node) and node not in found:
+        if type(node) is Node and node not in found:
             found.add(node)
-            pending += node.operands()
+            pending += operands_of(node.args, node.kwargs)
     return sorted(found, key=lambda node: node.time)
 
 

@@ -40,12 +40,14 @@ def roll_loops(program: Program, series: Sequence[Sequence[Site]]) -> Timeline:
         lengths.append(max((len(some) - carried + skipped) // period, 1))
 
     alike: dict[tuple, list[tuple[int, Template, Site]]] = {}
+    kinds: dict[tuple, int] = {}  # a key is long, and a number is quicker to hash
     for first, sites, theirs in zip(itertools.accumulate([0, *lengths]), series, templates, strict=False):
         step, repeats = first, Counter[tuple]()
         for site, template in zip(sites, theirs, strict=True):
             own = [places[name] for name in template.latents]
             step = max((at for _, at in own), default=step)
-            key = template.key, tuple((variable, 0 if variable >= period else step - at) for variable, at in own)
+            kind = kinds.setdefault(template.key, len(kinds))
+            key = kind, tuple([(variable, 0 if variable >= period else step - at) for variable, at in own])
             repeats[key, step] += 1  # a strand has at most one site in a step
             alike.setdefault((*key, repeats[key, step]), []).append((step, template, site))
     lags = {pair for _, own, _ in alike for pair in own}

@@ -11,7 +11,7 @@ import torch
 from pyro.poutine.messenger import _bound_partial
 from torch import Tensor
 
-from .casting import Casting
+from .casting import Casting, Uncast
 from .graph import Replay, Value, connected, inputs_of, leaves
 from .run import Call, Reading, Run
 from .sites import MOST_STATES, Parameter, Plate, Role, Site, holdings
@@ -131,9 +131,12 @@ class Program:
         states = [{latent.name: latent.spread(latent.states)} for latent in listed]
         return replay.over([{**held, **params}, *states, *([] if basis is None else [basis])])
 
-    def run(self, values: Mapping[str, Tensor], latents: Mapping[str, Tensor], call: Call | None = None) -> Run:
+    def run(
+        self, values: Mapping[str, Tensor], latents: Mapping[str, Tensor], call: Call | None = None, cast: bool = True
+    ) -> Run:
         """Run the model itself, unrecorded. Call `log_prob` on the sites under the run's `mode`."""
-        return Run(call or self.call, replace(self.reading, values=values), Casting(self.tape.dtype), latents)
+        mode = (Casting if cast else Uncast)(self.tape.dtype)
+        return Run(call or self.call, replace(self.reading, values=values), mode, latents)
 
     @cached_property
     def latents(self) -> list[Site]:

@@ -17,7 +17,7 @@ from ..errors import DataError
 from .casting import Casting, is_gap
 from .grids import dimensions, nodes, on_grid, regrouped
 from .schema import Columns
-from .scope import open_chains, plates_indexed_by, unhandled, whole_statements
+from .scope import open_chains, plates_indexed_by, unhandled, unscoped_loops, whole_statements
 from .sites import MOST_STATES, OnGrid, Parameter, Plate, Role, Site, support_of
 from .statements import append_dims, describe, for_batch, peel
 from .tape import Tape
@@ -85,6 +85,7 @@ class Run(Messenger):
                 plates_indexed_by(indices),
                 whole_statements(),
                 open_chains(),
+                unscoped_loops(),
                 self,
                 mode,
             ):
@@ -226,7 +227,7 @@ class Run(Messenger):
             elif site.name in self.latents:
                 site.value = self.latents[site.name].expand(shape)
             elif site.role is Role.SUMMED and site.num_states <= MOST_STATES:
-                site.value = self._input(site.name, site.spread(site.states[:1])[0], shape)
+                site.value = self._input(site.name, site.spread(site.states)[0], shape)
             else:
                 site.whole = site.name in self.reading.whole
                 batch = 0 if site.whole else len(site.shape) - site.event_rank

@@ -8,6 +8,7 @@ from typing import Any
 import pyro
 import torch
 from pyro.poutine import runtime
+from pyro.poutine.markov_messenger import MarkovMessenger
 from pyro.poutine.subsample_messenger import SubsampleMessenger
 from torch import Tensor
 
@@ -100,6 +101,11 @@ def whole_statements() -> Iterator[None]:
 
     with _replaced(pyro.primitives, "_masked_observe", observe):
         yield
+
+
+def unscoped_loops() -> AbstractContextManager:
+    """Spare `pyro.markov` the lists of sites that it keeps for Pyro's own enumeration."""
+    return _replaced(MarkovMessenger, "_pyro_sample", None)
 
 
 @contextmanager

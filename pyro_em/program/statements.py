@@ -1,5 +1,6 @@
 """From Pyro's message for a sample statement to a site."""
 
+import functools
 import math
 import sys
 from typing import Any
@@ -15,6 +16,8 @@ from torch import Tensor
 from ..errors import DataError
 from .sites import Plate, Role, Site
 from .tape import broadcast_shape
+
+Shape = tuple[int, ...]
 
 
 def append_dims(tensor: Any, count: int) -> Any:
@@ -57,24 +60,75 @@ def describe(msg: dict, value: Tensor | None) -> Site:
     """The site of a sample statement, as if observed. Data whose shape does not suit it is a `DataError`."""
     name, fn, frames = msg["name"], msg["fn"], msg["cond_indep_stack"]
     base, mask, rank = peel(fn, msg["mask"], 0)
-    event, batch = tuple(fn.event_shape), tuple(fn.batch_shape)
-    given = batch + event if value is None else tuple(value.shape)
+    with torch._C.DisableTorchFunction():
+        given, masked = None if value is None else value.shape, None if mask is None else mask.shape
+    declared = tuple([(frame.dim, frame.name) for frame in frames if frame.vectorized])
+    try:
+        shape, plates = _layout(
+            given,
+            tuple(fn.batch_shape),
+            tuple(fn.event_shape),
+            masked,
+            len(base.event_shape),
+            rank,
+            declared,
+            isinstance(base, dist.Unit),
+            hasattr(base, "duration"),
+        )
+    except ValueError as error:
+        raise DataError(name, str(error)) from None
+    turn, conditioned = None, False
+    for handler in _PYRO_STACK:
+        if isinstance(handler, MarkovMessenger):
+            turn = handler._pos
+        elif isinstance(handler, ConditionMessenger) and name in handler.data:
+            conditioned = True
+    return Site(
+        name,
+        Role.OBSERVED,
+        base,
+        value,  # type: ignore[arg-type]  # a latent's is filled in when it is drawn
+        shape,
+        rank,
+        plates,
+        tuple([(frame.name, frame.counter) for frame in frames if not frame.vectorized]),
+        mask,
+        append_dims(msg["scale"], rank),
+        turn=turn,
+        statement=_statement(),
+        conditioned=conditioned,
+    )
+
+
+@functools.lru_cache(maxsize=256)  # the turns of a loop ask the same
+def _layout(
+    data: Shape | None,
+    batch: Shape,
+    event: Shape,
+    mask: Shape | None,
+    own_event: int,
+    rank: int,
+    frames: tuple[tuple[int, str], ...],
+    may_be_empty: bool,
+    is_series: bool,
+) -> tuple[Shape, tuple[Plate, ...]]:
+    """The shape of a site's log-density, and its plates. `own_event` and `rank` count the dimensions of `event`."""
+    given = batch + event if data is None else tuple(data)
     mismatch = f"the data has shape {given}, but the distribution has batch shape {batch} and event shape {event}"
-    if math.prod(given) == 0 and not isinstance(base, dist.Unit):
-        raise DataError(name, f"the data has shape {given}, so there are no rows to fit")
+    if math.prod(given) == 0 and not may_be_empty:
+        raise ValueError(f"the data has shape {given}, so there are no rows to fit")
     # An event of size 1 stretches to any length, unless it would swallow the rows. Pyro's HMMs rely on that.
-    stretches = len(given) > len(event) or not batch or hasattr(base, "duration")
+    stretches = len(given) > len(event) or not batch or is_series
     ends = zip(reversed(given), reversed(event), strict=False)
     if len(given) < len(event) or any(have != want and not (want == 1 and stretches) for have, want in ends):
-        raise DataError(name, f"{mismatch}. Reshape the data, or change `.to_event()`.")
+        raise ValueError(f"{mismatch}. Reshape the data, or change `.to_event()`.")
     try:
         whole = broadcast_shape(given, batch + event)
-        shape = whole[: len(whole) - len(base.event_shape)]
-        shape = shape if mask is None else broadcast_shape(shape, mask.shape)
+        shape = broadcast_shape(whole[: len(whole) - own_event], mask or ())
     except ValueError:
-        masked = "" if mask is None else f" and a mask of shape {tuple(mask.shape)}"
-        raise DataError(name, f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
-    declared = {frame.dim: frame.name for frame in frames if frame.vectorized}
+        masked = "" if mask is None else f" and a mask of shape {tuple(mask)}"
+        raise ValueError(f"{mismatch}{masked}. Reshape the data, or change the plate.") from None
+    declared = dict(frames)
     sizes = dict(enumerate(shape[: len(shape) - rank], rank - len(shape)))
     own = dict(enumerate(given[: len(given) - len(event)], len(event) - len(given)))
     # A column (N, 1) against a vector (N,): the data is repeated along one dimension that is as long as another.
@@ -84,23 +138,9 @@ def describe(msg: dict, value: Tensor | None) -> Site:
         for other in sizes
     )
     if squared or (declared and any(size > 1 and dim < min(declared) for dim, size in sizes.items())):
-        raise DataError(
-            name,
+        raise ValueError(
             f"{mismatch}, which broadcast to {whole}: more dimensions than the site has plates. "
-            "If a column has shape (N, 1), pass it as (N,); if a row is a vector, use `.to_event(1)`.",
+            "If a column has shape (N, 1), pass it as (N,); if a row is a vector, use `.to_event(1)`."
         )
-    return Site(
-        name,
-        Role.OBSERVED,
-        base,
-        value,  # type: ignore[arg-type]  # a latent's is filled in when it is drawn
-        shape,
-        rank,
-        tuple(Plate(dim, size, declared.get(dim, "")) for dim, size in sizes.items() if size > 1 or dim in declared),
-        tuple((frame.name, frame.counter) for frame in frames if not frame.vectorized),
-        mask,
-        append_dims(msg["scale"], rank),
-        turn=next((each._pos for each in reversed(_PYRO_STACK) if isinstance(each, MarkovMessenger)), None),
-        statement=_statement(),
-        conditioned=any(isinstance(handler, ConditionMessenger) and name in handler.data for handler in _PYRO_STACK),
-    )
+    plates = (Plate(dim, size, declared.get(dim, "")) for dim, size in sizes.items() if size > 1 or dim in declared)
+    return shape, tuple(plates)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import operations
 from .casting import Casting, map_operands, refuse_mask_of_numbers
-from .graph import Node, Value, inputs_of, leaves
+from .graph import Node, Value, inputs_of, operands_of
 
 
 def compact(tensor: Tensor) -> Tensor:
@@ -55,31 +55,33 @@ class Tape(Casting):
 
     def watch(self, name: str, value: Tensor, shape: Sequence[int] | None = None) -> Tensor:
         """Make `value` an input of the graph, and return it for the model's use, repeated to `shape`."""
-        return self.bind(value.detach().expand(value.shape if shape is None else shape), Node(name, value.shape))
+        own = value.detach()
+        return self.bind(own if shape is None or shape == value.shape else own.expand(shape), Node(name, value.shape))
 
     def value(self, tensor: Any) -> Any:
         """The node behind a tensor of the model, or its compact view if it is a constant."""
         if not isinstance(tensor, Tensor):
             return tensor
-        entry = self._nodes.get(id(self.substitutes.get(id(tensor), tensor)))
+        entry = self._nodes.get(id(self.substitutes.get(id(tensor), tensor) if self.substitutes else tensor))
         return compact(tensor) if entry is None else entry[1]
 
-    def _with_indices(self, name: str, args: tuple, position: int) -> tuple:
-        if self._first and name in ("getitem", "setitem"):
-            for column in leaves(args[1:2]):
-                if isinstance(column, Tensor) and column.is_floating_point() and id(column) not in self._nodes:
-                    refuse_mask_of_numbers(args[0], args[1], column)
-        return super()._with_indices(name, args, position)
+    def _index_with(self, table: Tensor, index: Any, columns: list[Tensor]) -> None:
+        for column in columns if self._first else ():
+            if id(column) not in self._nodes:
+                refuse_mask_of_numbers(table, index, column)
 
     def apply(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         if name in operations.SHAPE_ONLY and len(args) > (position := operations.SHAPE_ONLY[name]):
             lender = args[position]
             if id(lender) in self._nodes:
                 args = (*args[:position], lender.new_empty(()).expand(lender.shape), *args[position + 1 :])
-        items = list(leaves((*args, *kwargs.values())))
-        for bounds in [item for item in items if type(item) is slice]:
-            self._escape("a slice", (bounds.start, bounds.stop, bounds.step))
-        if not any(id(item) in self._nodes for item in items):
+        items, watched = operands_of(args, kwargs), False
+        for item in items:
+            if id(item) in self._nodes:
+                watched = True
+            elif type(item) is slice:
+                self._escape("a slice", (item.start, item.stop, item.step))
+        if not watched:
             return func(*args, **kwargs)
         if name in operations.ESCAPES:
             self._escape(name.rstrip("_"), items)
@@ -129,7 +131,9 @@ class Tape(Casting):
         return result
 
     def _full(self, item: Any) -> Any:
-        return self._widened(item, item.shape) if id(item) in self._nodes else item
+        if (entry := self._nodes.get(id(item))) is None:
+            return item
+        return entry[1] if entry[1].shape == item.shape else self._widened(item, item.shape)
 
     def _widened(self, tensor: Tensor, shape: Sequence[int]) -> Value:
         value = self.value(tensor)
@@ -182,7 +186,7 @@ class Tape(Casting):
 
     def _run_small(self, name: str, func: Callable, args: tuple, kwargs: dict, cores: dict) -> tuple[Tensor, Node]:
         """Run an operation without the repeats of its operands, except those in their last `cores[id]` dimensions."""
-        items = {id(item): item for item in leaves((*args, *kwargs.values())) if id(item) in cores}
+        items = {id(item): item for item in operands_of(args, kwargs) if id(item) in cores}
         leads = {key: self.value(item).shape[: item.dim() - cores[key]] for key, item in items.items()}
         if name in operations.JOINS:  # they do not broadcast
             leads = dict.fromkeys(leads, broadcast_shape(*leads.values()))

@@ -16,6 +16,7 @@ from .sites import Plate, Site, holdings, with_holdings
 _MOST_NODES = 200  # behind one site; more means that its graph reaches back through the whole loop
 _PARTS = "value", "label", "present", "mask", "scale", "component"
 _PLAIN = int, float, str, type, torch.dtype, torch.Size, torch.memory_format, torch.device, type(None)
+_USUAL, _NUMPY = frozenset({*_PLAIN, bool}), (np.generic, np.ndarray)
 _ALONG_ONE = {"softmax", "log_softmax", "sum", "logsumexp"}
 
 
@@ -38,23 +39,28 @@ class Template:
         self.steps: list[tuple] = []
         self._marks: dict[Node, _Mark] = {}
         self._depth = 0
-        parts = holdings(site.distribution) | {f" {name}": getattr(site, name) for name in _PARTS}
-        self.outputs = {path: self._mark(program.value(item)) for path, item in parts.items()}
+        self.outputs = parts = holdings(site.distribution)
+        for name in _PARTS:
+            parts[" " + name] = getattr(site, name)
+        for path, item in parts.items():
+            if type(item) not in _USUAL:
+                parts[path] = self._mark(program.value(item))
         self.key = site.role, site.hidden, site.shape, site.plates, tuple(self.outputs.values()), tuple(self.steps)
 
     def _mark(self, item: Any, numbers: bool = False) -> Any:
         """Something hashable for an argument. With `numbers`, Python numbers are holes too."""
-        if isinstance(item, np.generic | np.ndarray):
-            item = torch.tensor(item) if item.ndim else item.item()
         kind = type(item)
         if kind is Node:
             return self._marks.get(item) or self._mark_node(item)
+        if kind is tuple or kind is list:
+            return _Mark(kind.__name__, tuple([self._mark(part, numbers) for part in item]))
+        if isinstance(item, _NUMPY):
+            item = torch.tensor(item) if item.ndim else item.item()
+            kind = type(item)
         if isinstance(item, Tensor) or (numbers and kind in (int, float)):
             self.holes.append(item)
             form = (item.shape, item.dtype) if isinstance(item, Tensor) else kind
             return _Mark("hole", (len(self.holes) - 1, form))
-        if kind in (tuple, list):
-            return _Mark(kind.__name__, tuple([self._mark(part, numbers) for part in item]))
         if kind is slice:
             return _Mark("slice", (item.start, item.stop, item.step))
         if item is ... or isinstance(item, _PLAIN):
@@ -76,7 +82,7 @@ class Template:
                 marked = _Mark("tuple", (self._mark(args[0]), _Mark("like", args[1].dtype)))
             else:
                 marked = self._mark(args, node.name == "getitem" or node.name in operations.ELEMENTWISE)
-            keywords = tuple([(name, self._mark(item)) for name, item in node.kwargs.items()])
+            keywords = tuple([(name, self._mark(item)) for name, item in node.kwargs.items()]) if node.kwargs else ()
             self.steps.append((node.name, node.shape, node.op, marked, keywords))
             mark = _Mark("step", len(self.steps) - 1)
         self._marks[node] = mark

@@ -1,5 +1,6 @@
 """Refuse bad data before any work is done on it, naming the site and the first bad row."""
 
+import math
 from textwrap import shorten
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.distributions import constraints
 
 from ..errors import DataError
 from .casting import map_operands
-from .graph import Node, ancestors, inputs_of
+from .graph import Node, Value, ancestors, inputs_of
 from .program import Program
 from .sites import Role, Site, base_constraint, support_of
 
@@ -23,11 +24,29 @@ def validate(program: Program) -> frozenset[str]:
                 "Change its initial value; if that is computed from data with gaps, use `nanmean` or the like."
             )
     observed = [site for site in program.sites if site.role is Role.OBSERVED or site.label is not None]
-    padded = frozenset(site.name for site in observed if _has_bad_padding(program, site))
-    for site in () if padded else program.sites:
-        if site.role is not Role.MODE:  # a prior may be computed from the data, and plays no part in scoring
+    padded = frozenset(site.name for site in _in_doubt(observed) if _has_bad_padding(program, site))
+    # A prior may be computed from the data, and plays no part in scoring.
+    scored = [] if padded else [site for site in program.sites if site.role is not Role.MODE]
+    if _faulty_constants(program, [value for site in scored for value in program.arguments(site).values()]):
+        for site in scored:
             _check_covariates(program, site)
     return padded
+
+
+def _in_doubt(observed: list[Site]) -> list[Site]:
+    """The sites, less those of a loop whose values, taken together, all lie in one fixed support."""
+    alike: dict[tuple, list[Site]] = {}
+    for site in observed:
+        support = base_constraint(support_of(site.distribution))
+        bounds = tuple(vars(support).values())
+        if site.label is None and all(type(bound) in (int, float) for bound in bounds):
+            alike.setdefault((type(support), bounds, site.value.shape, site.value.dtype), []).append(site)
+    sound: set[Site] = set()
+    for sites in (sites for sites in alike.values() if len(sites) > 1):
+        values = torch.stack([site.value for site in sites]).double()
+        if values.sum().isfinite() and base_constraint(support_of(sites[0].distribution)).check(values).all():
+            sound.update(sites)
+    return [site for site in observed if site not in sound]
 
 
 def _within(constraint: Any, value: Tensor) -> bool:
@@ -92,15 +111,18 @@ def _remedy(site: Site, value: Tensor, found: Tensor) -> str:
     return f"{text} Correct it, or mark it as missing with NaN."
 
 
+def _faulty_constants(program: Program, arguments: list[Value]) -> list[Tensor]:
+    """The constants behind some arguments that hold NaN, or an infinity from the data."""
+    operands = [*(item for node in ancestors(arguments) for item in node.operands()), *arguments]
+    constants = {id(item): item for item in operands if isinstance(item, Tensor) and item.is_floating_point()}
+    faulty = [item for item in constants.values() if not math.isfinite(item.sum())]
+    return [item for item in faulty if item.isnan().any() or program.argument_holding(item)]
+
+
 def _check_covariates(program: Program, site: Site) -> None:
     """NaN may stand in a covariate only where the site is masked; there it is zeroed, to keep gradients finite."""
     arguments = list(program.arguments(site).values())
-    nodes = ancestors(arguments)
-    constants = [item for node in nodes for item in node.operands() if isinstance(item, Tensor)]
-    constants += [item for item in arguments if isinstance(item, Tensor)]
-    faulty = [item for item in constants if item.is_floating_point() and not item.sum().isfinite()]
-    faulty = [item for item in faulty if item.isnan().any() or program.argument_holding(item)]
-    if not faulty:
+    if not (faulty := _faulty_constants(program, arguments)):
         return
     log_prob = program.recorded(site.log_prob)
     (result,) = program.over_states(site, [log_prob])
@@ -116,5 +138,5 @@ def _check_covariates(program: Program, site: Site) -> None:
             "Only observations may be missing: drop the row, fill the covariate in, or mask the site there.",
         )
     cleaned = {id(item): item.nan_to_num(0.0, torch.inf, -torch.inf) for item in faulty}
-    for node in nodes:
+    for node in ancestors(arguments):
         node.args, node.kwargs = map_operands(lambda item: cleaned.get(id(item), item), node.args, node.kwargs)
