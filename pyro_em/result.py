@@ -102,10 +102,10 @@ class Fit:
 
     @cached_property
     def num_params(self) -> int:
-        """The free dimensions at a generic interior point. A softmax's spare direction does not count."""
+        """The free dimensions at a generic interior point. A softmax's spare direction and a forbidden move are none."""
         with isolated(0):
-            plan = self._estimate.plan
-            return count_nominal(self._estimate.program) if plan is None else count_free(plan, self._estimate.params)
+            plan, params = self._estimate.plan, self._estimate.params
+            return count_nominal(self._estimate.program, params) if plan is None else count_free(plan, params)
 
     @property
     def aic(self) -> float:

@@ -4,6 +4,7 @@ log-likelihood = ELBO + KL gap
 ELBO = reconstruction − prior term
 """
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -37,7 +38,7 @@ class Decomposition:
 
     log_likelihood: float
     elbo: float
-    kl_gap: float  # KL(q ‖ posterior)
+    kl_gap: float  # KL(q ‖ posterior), never negative
     reconstruction: float  # E_q log p(x | z)
     kl_prior: float  # KL(q ‖ prior)
     exact: bool  # whether the log-likelihood is; otherwise it is estimated by importance sampling
@@ -84,10 +85,8 @@ def bound(
         if len(frequencies) != program.rows:
             raise ValueError("a guide's bound takes no `weights` for the groups of long data; fit without them")
         with approximation.on(program) if guide is None else _answers_of(guide, estimate, program, stored) as answers:
-            pairs = _draws_of_the_bound(answers, frequencies)
             by_dimension = answers.divergence_by_entry(frequencies if weighted else None)
-            reconstruction, elbo = pairs.mean(0).tolist()
-            elbo_error = float(pairs[:, 1].std()) / math.sqrt(len(pairs)) if len(pairs) > 1 else 0.0
+            reconstruction, elbo, elbo_error = _estimated(answers, frequencies, log_likelihood)
             amortization = amortization_gap(answers, frequencies) if math.isfinite(elbo) else math.inf
     gap = log_likelihood - elbo
     amortization = max(min(amortization, gap), 0.0)
@@ -128,6 +127,26 @@ def _answers_of(guide: Any, estimate: Estimate, program: Program, stored: Mappin
         answers = Answers(Pair(layout, proposal), {**estimate.params, **own})
         checks.require_spread(answers.pair, answers.values, answers.pair.whole)
         yield answers
+
+
+def _estimated(answers: Answers, frequencies: Tensor, log_likelihood: float) -> tuple[float, float, float]:
+    """The reconstruction, the ELBO and its error. The ELBO is a lower bound, so no estimate is left above that."""
+    draws = _draws_of_the_bound(answers, frequencies)
+    (reconstruction, elbo), error = draws.mean(0).tolist(), _error(draws)
+    better = elbo
+    if log_likelihood - elbo < 20 * error and answers.pair.has_closed_form:
+        # Near the posterior, the noise of log q − log p at the draw cancels the reconstruction's; a formula has none.
+        drawn = copy.copy(answers)
+        drawn.pair = copy.copy(answers.pair)
+        drawn.pair.has_closed_form = frozenset()
+        if _error(draws := _draws_of_the_bound(drawn, frequencies)) < error:
+            better, error = float(draws[:, 1].mean()), _error(draws)
+    better = min(better, log_likelihood)
+    return reconstruction + better - elbo if math.isfinite(elbo) else reconstruction, better, error
+
+
+def _error(draws: Tensor) -> float:
+    return float(draws[:, 1].std()) / math.sqrt(len(draws)) if len(draws) > 1 else 0.0
 
 
 def _draws_of_the_bound(answers: Answers, frequencies: Tensor) -> Tensor:

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import pyro
 import torch
 from torch import Tensor
 from torch.distributions import biject_to, constraints
@@ -22,20 +24,24 @@ from .sources import Density
 
 MOST_FOR_SPAN = 2500  # coordinates, for a model with continuous latents
 MOST_FOR_RANK = 500  # coordinates; a larger set, such as a network's weights, is counted as it stands
+_LOG_OF_NOTHING = -690.0  # an impossible state's logit is written as -700
 
 
 def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
     """Closed blocks are counted from their ties; the other parameters by the rank of the log-densities' Jacobian."""
+    forbidden = _forbidden(plan.program, fitted)
     if plan.has_integrals:
-        return _count_marginal(plan, fitted)
-    links = [(block, name, link) for block in plan.blocks for name, link in block.links.items()]
-    counted = sum(link.free for block, name, link in links if name != "coef")
+        return _count_marginal(plan, fitted, forbidden)
+    links = [link for block in plan.blocks for name, link in block.links.items() if name != "coef"]
+    counted = sum(link.free for link in links)
+    for source, _, entries in (run for link in links for run in link.runs if run[0].parameter in forbidden):
+        counted -= int(forbidden[source.parameter or ""].flatten()[entries.unique()].sum())
     regressions = [block for block in plan.blocks if block.family is REGRESSION]
     coefficients = {source.parameter for block in regressions for source, _, _ in block.links["coef"].runs}
     ranked = {name: item for name, item in plan.program.free.items() if name in plan.reasons or name in coefficients}
-    packing = Packing(ranked)
+    packing = _Allowed(ranked, forbidden)
     if not packing.size or packing.size > MOST_FOR_RANK:
-        return counted + sum(map(_nominal, ranked.values()))
+        return counted + packing.nominal
 
     # Overflow or a coincidence can only lower the rank, so the highest at a few points is the generic one.
     generator, rank = torch.Generator().manual_seed(0), 0
@@ -43,26 +49,69 @@ def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
         free = plan.program.free.items()
         params = {name: item.nudged(values.get(name, item.value), generator, reach)[None] for name, item in free}
         rank = max(rank, _rank(plan, regressions, packing, params, generator))
-        if rank == packing.size:
+        if rank == packing.nominal:
             break
     return counted + rank
 
 
-def _count_marginal(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
+def count_nominal(program: Program, fitted: Mapping[str, Tensor]) -> int:
+    """The dimensions of the free parameters' constraints, for a model with no exact plan."""
+    return _Allowed(program.free, _forbidden(program, fitted)).nominal
+
+
+def _forbidden(program: Program, fitted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Flags for the probabilities that the model starts at 0, and that the fit left there.
+
+    The model is read again without `init=`, whose zeros may be an earlier fit's estimates.
+    """
+
+    def zeros(name: str, value: Tensor) -> Tensor:
+        simplex = base_constraint(program.free[name].constraint) is constraints.simplex
+        return (value.log() if simplex else value) < _LOG_OF_NOTHING
+
+    found = {name: zeros(name, item.value) & zeros(name, fitted[name]) for name, item in program.free.items()}
+    found = {name: flags for name, flags in found.items() if flags.any()}
+    with suppress(ValueError), pyro.get_param_store().scope():  # a parameter may have no value but that in `init=`
+        own = Program(program.call, replace(program.reading, parameters={})).parameters if found else {}
+        found = {name: flags & zeros(name, own[name].value) for name, flags in found.items()}
+    return found
+
+
+class _Allowed(Packing):
+    """Coordinates under which the forbidden entries stay impossible."""
+
+    def __init__(self, parameters: Mapping[str, Parameter], forbidden: Mapping[str, Tensor]) -> None:
+        super().__init__(parameters)
+        self.forbidden = {name: flags for name, flags in forbidden.items() if name in parameters}
+        self.simplexes = {
+            name for name in self.forbidden if base_constraint(parameters[name].constraint) is constraints.simplex
+        }
+        self.nominal = sum(map(_nominal, parameters.values())) - sum(int(own.sum()) for own in self.forbidden.values())
+
+    def unpack(self, free: Tensor) -> dict[str, Tensor]:
+        params = super().unpack(free)
+        for name, flags in self.forbidden.items():
+            if name in self.simplexes:
+                params[name] = params[name] / (params[name] * ~flags).sum(-1, keepdim=True)
+            params[name] = params[name].masked_fill(flags, 0 if name in self.simplexes else -math.inf)
+        return params
+
+
+def _count_marginal(plan: Plan, fitted: Mapping[str, Tensor], forbidden: Mapping[str, Tensor]) -> int:
     """Integrating latents out can flatten more directions, such as a rotation of factors.
 
     What the likelihood can tell at one point is spanned by its gradients for many other sets of data.
     """
-    packing, generator = Packing(plan.program.free), torch.Generator().manual_seed(0)
+    packing, generator = _Allowed(plan.program.free, forbidden), torch.Generator().manual_seed(0)
     on_grid = any(site.grid for site in plan.view.latents)
     if not 0 < packing.size <= MOST_FOR_SPAN or (on_grid and plan.view.rows < 4 * packing.size):
-        return count_nominal(plan.program)
+        return packing.nominal
     rank = 0
     for values in [fitted, {}][: 1 + (packing.size <= MOST_FOR_RANK)]:  # at the fit, a variance may have vanished
         free = plan.program.free.items()
         params = {name: _generic(item, values.get(name, item.value), generator)[None] for name, item in free}
         rank = max(rank, _span(plan, packing, params, 1e-4 if on_grid else 1e-8, generator))
-        if rank == packing.size:
+        if rank == packing.nominal:
             break
     return rank
 
@@ -134,13 +183,10 @@ def _rank(
             torch.randn(values.shape, dtype=values.dtype, generator=generator) * size for _ in range(packing.size + 8)
         )
         jacobian = torch.cat([gradient_of(values * probe, free, retain_graph=True) for probe in probes])
+    # An entry that a mask cancels has a gradient of mere rounding, which must not be scaled up to count.
     length = jacobian.norm(dim=0)
-    return int((torch.linalg.svdvals(jacobian / torch.where(length > 0, length, 1)) > 1e-11).sum())
-
-
-def count_nominal(program: Program) -> int:
-    """The dimensions of the free parameters' constraints, for a model with no exact plan."""
-    return sum(map(_nominal, program.free.values()))
+    noise = torch.cat([1e-13 * own.max().expand(len(own)) for own in length.split(packing.sizes) if len(own)])
+    return int((torch.linalg.svdvals(jacobian / torch.where(length > noise, length, math.inf)) > 1e-11).sum())
 
 
 def _nominal(parameter: Parameter) -> int:

@@ -4,6 +4,7 @@ A Gaussian likelihood has no maximum, since a component can shrink onto one valu
 gap between distinct values, kept between 1e-10 and 1e-3 of the column's deviation: far below any real cluster.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,15 @@ from ..posteriors.affine import Affine
 from ..program import Plate, compact
 
 _SAMPLE = 2048
+
+
+def sample_step(rows: int, most: int = _SAMPLE) -> int:
+    """The step that leaves at most so many rows. A file's sample takes it too, and so gives the floors of all its rows.
+
+    The data may have a period, in its gaps say, and a long step that shared a factor with it would see only one phase.
+    """
+    step = math.ceil(rows / most)
+    return step if step < 11 else next(own for own in itertools.count(step) if math.gcd(own, 2 * 3 * 5 * 7) == 1)
 
 
 def sample_of(
@@ -32,11 +42,13 @@ def sample_of(
     if weights is not None and row_axis is not None:
         weight = weight * weights.view(-1, *[1] * (len(term.shape) - row_axis - 1))
     kept = [axis for axis, size in enumerate(shape[lead:]) if size > 1 and axis != row_axis]
-    order = [axis for axis in range(len(term.shape)) if axis not in kept] + kept
+    order = sorted(range(len(term.shape)), key=lambda axis: (axis in kept, axis != row_axis))
     items = math.prod(term.shape[axis] for axis in kept)
     values, weight = values.permute((*order, -1)), weight.expand(term.shape).permute(order)
-    if order and order[0] not in kept and weight.stride(0) == 0:  # thinned first, since reshaping may copy
-        values, weight = (part[:: max(len(part) // _SAMPLE, 1)] for part in (values, weight))
+    # Thinned first, since reshaping may copy; but not where little would be left.
+    if order and order[0] not in kept and (step := sample_step(len(values))) > 1:
+        if (compact(weight[::step]) != 0).double().mean() > 0.1:
+            values, weight = values[::step], weight[::step]
     values, weight = values.reshape(-1, items, values.shape[-1]), weight.reshape(-1, items)
     step = math.ceil(len(values) / _SAMPLE)
     item_shape = (*[1] * lead, *(size if axis in kept else 1 for axis, size in enumerate(term.shape)))

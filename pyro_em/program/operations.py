@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 
@@ -121,3 +122,8 @@ def core_ranks(name: str, args: tuple, kwargs: dict, tensors: list[Tensor]) -> d
     else:
         return None
     return dict.fromkeys(map(id, tensors), core)
+
+
+def safe_log(value: Tensor) -> Tensor:
+    """A logarithm whose -inf, the mark of an impossible state, passes back no gradient instead of NaN."""
+    return torch.where(value == 0, 0, value).log()

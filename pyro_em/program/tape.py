@@ -98,6 +98,8 @@ class Tape(Casting):
             return args[0]
         if name in ("detach", "data"):
             return args[0]  # EM maximises the likelihood itself, whichever way gradients are told to flow
+        if name == "log" and not kwargs:
+            func = operations.safe_log
         if name == "view" and not isinstance(args[-1], torch.dtype):
             func = Tensor.reshape  # our repeats have strides that the model's own tensor would not have
         tensors = [item for item in items if isinstance(item, Tensor)]

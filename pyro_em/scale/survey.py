@@ -27,7 +27,7 @@ from ..program import Program
 from ..program.loading import dependent_rows
 from ..progress import Progress
 from .chunks import Chunk, joined
-from .table import PURPOSE, Table, renumbered
+from .table import PURPOSE, Table, last_observed, renumbered
 
 CHUNK_BYTES = 2**24
 _MOST_CODES, _MOST_COLUMNS, _MOST_ROUNDS, _FEW = 256, 64, 3, 16
@@ -51,6 +51,8 @@ class Reference:
             plan = make_plan(program, _weights(program, rows), general)
         self.plan = plan.ladder.plan(level) if isinstance(plan, Quadrature) and level is not None else plan
         self.level = getattr(self.plan, "level", None)  # of the grid, on which all the chunks must agree
+        if extra:
+            self._take_floors_from_sample()
         self.params, self.pointwise = probe(self.plan)
         self.anchored = self.anchors = None
         if not table.ragged:
@@ -59,6 +61,13 @@ class Reference:
         # Where no column holds codes and no cell follows the rows, there is nothing that a chunk could lack.
         plain = self.anchors is not None and len(self.anchors) <= 2 and not extra
         self._bare = plain and not table.source.streamed and all("coef" not in b.links for b in self.plan.blocks)
+
+    def _take_floors_from_sample(self) -> None:
+        """It has the rows that a fit in memory takes them from; the extra rows are extremes."""
+        alone = self.plan_on(joined([self.table.sample, *(chunk.weightless() for chunk in self.extra)]))
+        for ours, theirs in zip(self.plan.blocks, alone.blocks, strict=False):
+            if ours.cells.floor is not None and theirs.cells.shape == ours.cells.shape:
+                ours.cells.floor.copy_(theirs.cells.floor)  # type: ignore[arg-type]
 
     def anchor(self, chunk: Chunk) -> Chunk:
         """The chunk, and after it the anchors if it needs them."""
@@ -112,6 +121,9 @@ def survey(
     reference = Reference(table, [], False, level)
     if not all(agree(reference.pointwise, theirs) for theirs in table.ranks.share(lambda: reference.pointwise)):
         raise ValueError("the ranks give the same rows different densities: all must run the same model and constants")
+    apart = table.ragged and (sum(count.batches for count in table.counts) > 1 or table.source.rest is not None)
+    if apart:
+        _require_plate_of_series(reference.plan)
     for turn in range(_MOST_ROUNDS + 1):
         own_pass = _Pass(reference, measure)
         found = table.ranks.share(functools.partial(own_pass.run, progress))
@@ -122,6 +134,8 @@ def survey(
         if settled:
             break
     _require_data_in_batches(reference, found)
+    if apart and table.joinable:
+        _require_harmless_cut(reference)
     by_row = any(own.by_row for own in found) and bool(reference.plan.numeric.sources)
     totals = sum(own.rows for own in found), sum(own.measure for own in found)
     current = settled and not any(own.extra for own in found)
@@ -215,6 +229,34 @@ def _require_data_in_batches(reference: Reference, found: list[Findings]) -> Non
                 "it observes the same values in every batch or shard, so they would be counted again for each. "
                 "Observe them in one alone, under a `poutine.mask` that the others turn off.",
             )
+
+
+def _require_plate_of_series(plan: Plan) -> None:
+    """A model with no plate over series has one, and nothing says whether the batches continue it or start anew."""
+    for unit in plan.view.units:
+        if unit.timeline and unit.plate is None and len(unit.timeline.lengths) == 1:
+            sites = [site for strand in unit.timeline.strands for site in strand.members]
+            if not any(site.loops for site in sites):
+                raise _split_series(last_observed(sites))
+
+
+def _require_harmless_cut(reference: Reference) -> None:
+    """Batches that could be the pieces of one array must have the same likelihood apart as they would have joined."""
+    rows, middle = reference.rows, len(reference.rows) // 2
+    try:
+        halves = [reference.plan_on(half).pointwise(reference.params) for half in (rows[:middle], rows[middle:])]
+    except (ValueError, RuntimeError, IndexError):  # the model fixes that dimension, so they are not such pieces
+        return
+    if not agree(halves[0].sum() + halves[1].sum(), reference.pointwise.sum()):
+        raise _split_series(last_observed(reference.plan.program.sites))
+
+
+def _split_series(site: str) -> IntractableError:
+    return IntractableError(
+        f"site {site!r} takes the first dimension of its data as one series, which each batch or shard would start "
+        "anew. If they are pieces of one series, join them and pass that as the argument. If they are separate series, "
+        "say so in the model with `pyro.plate('series', len(y))`, and give each the shape (series, steps)."
+    )
 
 
 def _new_codes(chunk: Chunk, known: Chunk) -> Tensor:

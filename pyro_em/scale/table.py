@@ -1,9 +1,7 @@
 """The data of all the ranks as one table, and a sample of it on which the model is read."""
 
-import itertools
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,8 +12,9 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..errors import DataError, IntractableError
+from ..planning.floors import sample_step
 from ..planning.independence import agree, require_same_priors
-from ..program import Call, Parameter, Program, Reading, Role
+from ..program import Call, Parameter, Program, Reading, Role, Site
 from ..program.loading import dependent_rows, load_program, require_rows_alone, require_separate_rows, reread
 from ..program.sites import base_constraint
 from ..ranks import Ranks
@@ -35,6 +34,7 @@ class Count(NamedTuple):
     size: int  # in bytes
     kind: tuple | None  # of all its batches, or None if they differ
     largest: int  # the size of its largest batch
+    batches: int
 
 
 class Table:
@@ -57,7 +57,8 @@ class Table:
             raise ValueError("the data has no rows, so there is nothing to fit")
         self._random = ranks.first(torch.get_rng_state)
         kinds = [count.kind for count in counts if count.rows]
-        self.ragged = not all(kind and kind[1] and same(kind, kinds[0]) for kind in kinds) or not self._sample_rows()
+        self.joinable = all(kind and kind[1] and same(kind, kinds[0]) for kind in kinds)
+        self.ragged = not (self.joinable and self._sample_rows())
         if self.ragged:
             self._sample_batch(max(range(ranks.size), key=lambda rank: counts[rank].largest))
 
@@ -135,13 +136,13 @@ class Table:
         return joined([chunk for some in found for chunk in some])
 
     def _count(self) -> Count:
-        rows = size = largest = 0
+        rows = size = largest = batches = 0
         kind = None
         for batch in self.source.batches():
             kind = batch.kind if not rows or same(kind, batch.kind) else None
             rows, size = rows + len(batch), size + (size_of(batch.columns) or batch.size)
-            largest = max(largest, batch.size)
-        return Count(rows, size, kind, largest)
+            largest, batches = max(largest, batch.size), batches + 1
+        return Count(rows, size, kind, largest, batches)
 
     def _sample_rows(self) -> bool:
         """Take rows from all over the table, and say whether the model's rows are those."""
@@ -168,9 +169,10 @@ class Table:
             return True
         if alone:
             raise IntractableError(
-                f"the memory map is too large to hold, and the model does not take its first dimension as independent "
-                f"rows in one plate: given {len(self.sample)} it has {self.program.rows}. Put rows or series first, or "
-                "pass `numpy.array(x)` to fit it in memory."
+                f"the memory map is too large to hold, and site {last_observed(self.program.sites)!r} does not take "
+                f"its first dimension as independent rows in one plate: given {len(self.sample)}, the model has "
+                f"{self.program.rows}. Put rows or series first, or pass `numpy.array(x)` to fit it in memory, as one "
+                "long series must be."
             )
         return False
 
@@ -199,6 +201,11 @@ class Table:
                 )
 
 
+def last_observed(sites: Sequence[Site]) -> str:
+    """The site to name in an error about the data."""
+    return [sites[-1], *(site for site in sites if site.role is Role.OBSERVED)][-1].name
+
+
 def _has_rows(program: Program, chunk: Chunk) -> bool:
     return program.row_plate is not None and program.rows == len(chunk)
 
@@ -214,9 +221,7 @@ def _bounds(parameter: Parameter) -> list[Tensor]:
 def _thinned(rows: int, size: int) -> Tensor:
     if rows <= WHOLE_ROWS and size <= SAMPLE_BYTES:
         return torch.arange(rows)
-    step = math.ceil(rows / max(min(SAMPLE_ROWS, SAMPLE_BYTES * rows // size), 8))
-    # The data may have a period, in its gaps say, and a step that shared a factor with it would see only one phase.
-    return torch.arange(0, rows, next(own for own in itertools.count(step) if math.gcd(own, 2 * 3 * 5 * 7) == 1))
+    return torch.arange(0, rows, sample_step(rows, max(min(SAMPLE_ROWS, SAMPLE_BYTES * rows // size), 8)))
 
 
 @contextmanager

@@ -97,3 +97,18 @@ def test_rows_in_many_chunks(monkeypatch):
     whole = fit(mixture, x).bound()
     monkeypatch.setattr("pyro_em.variational.elbo.splitting.CHUNK_ENTRIES", 1000)
     assert fit(mixture, x).bound().reconstruction == pytest.approx(whole.reconstruction)
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.01])
+def test_a_guide_at_or_beside_the_posterior_has_its_own_small_gap(shift):
+    def model(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    def guide(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("z", dist.Normal(x / 2 + shift, 0.5**0.5))
+
+    found = fit(model, torch.randn(200)).bound(guide=guide)
+    assert found.kl_gap >= 0 and found.kl_gap == pytest.approx(200 * shift**2, abs=2 * shift + 1e-9)
+    assert found.elbo == pytest.approx(found.reconstruction - found.kl_prior) and found.elbo_error < 0.01

@@ -7,6 +7,7 @@ from pyro_em.models import gaussian_mixture
 from scipy import stats
 from sklearn.mixture import GaussianMixture
 from subjects import DAYS, DEATHS, chain, faithful, fit, normals, one_normal, poissons, two_groups
+from torch.distributions import constraints
 
 from pyro_em import FitWarning, IntractableError, compare, likelihood_ratio_test
 from pyro_em.analysis.feedback import Feedback
@@ -159,3 +160,30 @@ def test_a_likelihood_with_a_factor_is_not_simulated_without_it():
             alternative.sample(*args)
     with pytest.warns(FitWarning, match="posterior_predictive is left out"):
         alternative.to_arviz(10)
+
+
+FORWARDS = torch.tensor([[0.8, 0.2, 0.0], [0.0, 0.8, 0.2], [0.0, 0.0, 1.0]])
+MOVES = {
+    "zeros": lambda: pyro.param("moves", FORWARDS, constraints.simplex),
+    "logits": lambda: pyro.param("moves", FORWARDS.log()).softmax(-1),
+    "mask": lambda: torch.nn.functional.normalize(
+        pyro.param("moves", torch.ones(3, 3) / 3, constraints.simplex) * (FORWARDS > 0), 1, -1
+    ),
+    "lazy": lambda: 0.1 * torch.eye(3) + 0.9 * pyro.param("moves", FORWARDS, constraints.simplex),
+}
+
+
+def forwards(y, moves):
+    emission = dist.Normal(pyro.param("loc", torch.tensor([0.0, 3.0, 6.0])), 1.0)
+    with pyro.plate("series", len(y)):
+        pyro.sample("y", dist.DiscreteHMM(torch.eye(3)[0].log(), moves().log(), emission), obs=y)
+
+
+def test_forbidden_moves_are_no_parameters_but_estimates_of_zero_are():
+    rng = np.random.default_rng(0)
+    y = rng.normal(3 * np.minimum((rng.random((30, 20)) < 0.15).cumsum(1), 2))
+    fits = [fit(forwards, y, moves, starts=1) for moves in MOVES.values()]
+    assert [each.num_params for each in fits] == [2 + 3] * 4
+    assert [each.log_likelihood for each in fits] == pytest.approx([fits[0].log_likelihood] * 4, abs=1e-3)
+    free = lambda: pyro.param("moves", torch.ones(3, 3) / 3, constraints.simplex)  # noqa: E731
+    assert fit(forwards, y, free, init=fits[0], starts=1).num_params == 6 + 3

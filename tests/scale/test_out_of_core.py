@@ -31,10 +31,11 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_em
 from pyro_em import IntractableError, fit
-from pyro_em.scale import chunks, survey
+from pyro_em.scale import chunks, survey, table
 from pyro_em.scaled import ScaledFit
 
 STEPS = {"starts": 1, "accelerate": False, "tol": 0, "max_steps": 4, "seed": 0, "progress": False}
+STATES = dist.Normal(torch.tensor([-1.0, 1.0]), 1.0)
 pytestmark = pytest.mark.filterwarnings("ignore:the fit did not converge")
 
 
@@ -192,6 +193,51 @@ def test_series_of_different_lengths(model):
                 model(group)
 
     assert_same(fit(model, batches=groups, **STEPS), fit(together, *groups, **STEPS))
+
+
+def one_series(y):
+    pyro.sample("y", dist.DiscreteHMM(torch.zeros(2), pyro.param("move", torch.eye(2)), STATES), obs=y)
+
+
+def time_first(y):
+    with pyro.plate("series", y.shape[1]):
+        one_series(y.T)
+
+
+def autoregression(y):
+    with pyro.plate("steps", len(y) - 1):
+        pyro.sample("y", dist.Normal(pyro.param("slope", torch.tensor(0.0)) * y[:-1], 1.0), obs=y[1:])
+
+
+def test_a_series_is_not_split_between_batches():
+    y = data(hmm)[0][:40]
+    for model, whole in (one_series, y.ravel()), (time_first, y), (autoregression, y.ravel()):
+        with pytest.raises(IntractableError, match=r"site 'y' takes .* as one series"):
+            fit(model, batches=np.array_split(whole, 3))
+    assert_same(fit(one_series, batches=[y.ravel()], **STEPS), fit(one_series, y.ravel(), **STEPS))
+    assert_same(fit(time_first, batches=[y.T[:, :9], y.T[:, 9:]], **STEPS), fit(time_first, y.T, **STEPS))
+    padded = np.where(np.arange(6) < [[6], [4]], y[:2], np.nan)
+    separate = fit(hmm, batches=[y[:1], y[1:2, :4]], **STEPS)
+    assert separate.log_likelihood == pytest.approx(separate.score(padded))
+
+
+@pytest.mark.filterwarnings("ignore:the fit is degenerate")
+@pytest.mark.parametrize("whole_numbers", [False, True])
+def test_a_collapsed_component_has_the_floor_of_the_fit_in_memory(whole_numbers, small, on_disk, monkeypatch):
+    def model(y):
+        loc, sd = pyro.param("loc", torch.zeros(2)), pyro.param("sd", torch.tensor([0.01, 9]), constraints.positive)
+        with pyro.plate("rows", len(y)):
+            z = pyro.sample("z", dist.Categorical(torch.ones(2) / 2))
+            pyro.sample("y", dist.Normal(loc[z], sd[z]), obs=y)
+
+    monkeypatch.setattr(survey, "CHUNK_BYTES", 2**17)
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 2048)
+    rng = np.random.default_rng(0)
+    y = (rng.normal(0, 9, 40_000) * rng.integers(2, size=40_000)).round(0 if whole_numbers else 2)
+    y[::50] = np.nan if whole_numbers else 0
+    found, expected = fit(model, on_disk(y), **STEPS), fit(model, y, **STEPS)
+    assert "degenerate" in found.status
+    assert_same(found, expected, 1e-6)
 
 
 def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path, monkeypatch):
