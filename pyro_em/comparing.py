@@ -20,7 +20,7 @@ def compare(fits: Mapping[Any, Fit], by: str = "bic") -> "pd.DataFrame":
         raise ValueError(f"by={by!r} is not one of 'aic', 'bic', 'icl'")
     if not isinstance(fits, Mapping) or not fits:
         raise ValueError("give the fits by name, as in compare({'two': fit2, 'three': fit3})")
-    _require_same_data(fits)
+    _require_same_data(fits, "compare")
 
     def line(fit: Fit) -> dict[str, Any]:
         icl = math.nan if fit._estimate.plan is None and fit._estimate.program.summed else fit.icl
@@ -42,7 +42,7 @@ def likelihood_ratio_test(
 ) -> RatioTest:
     """Test a model against a larger one, such as k components against k + 1, by a parametric bootstrap."""
     fits = {"null": null, "alternative": alternative}
-    _require_same_data(fits)
+    _require_same_data(fits, "likelihood_ratio_test")
     if alternative.num_params <= null.num_params:
         raise ValueError(
             f"the null has {null.num_params} free parameters and the alternative {alternative.num_params}; "
@@ -57,12 +57,13 @@ def _degenerate(fits: Mapping[Any, Fit], so: str) -> list[str]:
     return [f"the fit {name!r} is degenerate, so {so}" for name, fit in fits.items() if "degenerate" in fit.status]
 
 
-def _require_same_data(fits: Mapping[Any, Fit]) -> None:
+def _require_same_data(fits: Mapping[Any, Fit], asker: str) -> None:
     first = next(iter(fits))
     for name, fit in fits.items():
         if not isinstance(fit, Fit):
             raise TypeError(f"{name!r} is a {type(fit).__name__}; give what `pyro_em.fit` returned")
-        if name is not first and not criteria.same_data(fits[first]._estimate, fit._estimate):
+        estimate = fit._whole(asker)
+        if name is not first and not criteria.same_data(fits[first]._estimate, estimate):
             raise ValueError(
                 f"{first!r} and {name!r} observe different values, so their likelihoods cannot be compared. "
                 "Fit both to the same rows, in the same units."

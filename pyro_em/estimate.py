@@ -1,7 +1,7 @@
 """A model, its data and the values fitted to them: what every analysis starts from."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -15,9 +15,9 @@ from .errors import IntractableError
 from .method import Options, Outcome
 from .planning import Plan, make_plan
 from .planning.quadrature import MOST_ENTRIES
-from .posteriors import Posterior
 from .program import MOST_STATES, Call, Program, Role, isolated, record
 from .program.loading import load_program, require_separate_rows, site_reducing_rows
+from .program.modules import module_mode
 
 _GRID_AFTER_SVI = 2**22  # where importance sampling is at hand, quadrature is tried only if it is cheap
 
@@ -52,6 +52,11 @@ class Estimate:
         """The exact E-step on the training data, or None if the model has none."""
         with isolated(0):
             return self.known_plan or self._plan_or_none(self.program, self.options.weights)
+
+    def modules(self) -> AbstractContextManager:
+        """The scope in which the model's modules act as they did at the end of the fit."""
+        approximation = self.outcome.approximation
+        return module_mode(False, self.program.call.model) if approximation is None else approximation.scope()
 
     @contextmanager
     def on(self, args: tuple, model_kwargs: Mapping[str, Any] | None = None) -> Iterator[Program]:
@@ -89,12 +94,6 @@ class Estimate:
     def plan_for(self, program: Program) -> Plan | None:
         """The exact E-step for a program that came from `on`."""
         return self.plan if program is self.program else self._plan_or_none(program, None)
-
-    def exact_posterior(self, program: Program) -> Posterior:
-        """The true posterior, after a fit by EM."""
-        plan = self.plan_for(program)
-        assert plan is not None
-        return plan.posterior(self.params)
 
     def plan_for_guide(
         self, args: tuple, kwargs: dict, subsamples: Mapping[str, Tensor]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import storage
-from .analysis import conversion, criteria, printing, simulation, threads
+from .analysis import conversion, criteria, latents, printing, simulation, threads
 from .analysis.request import MAX_ENTRIES, Request
 from .analysis.uncertainty import Errors, Uncertainty
 from .em import ExactGuide
@@ -33,7 +33,7 @@ def warn(messages: Iterable[str]) -> None:
         warnings.warn(message, FitWarning, stacklevel=3)
 
 
-def _fresh(seed: int | None) -> int:
+def fresh(seed: int | None) -> int:
     """With no seed, one from torch's generator, so that each call gives other draws."""
     return int(torch.randint(2**62, ())) if seed is None else seed
 
@@ -47,7 +47,18 @@ class Fit:
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate = estimate
-        self._uncertainty = Uncertainty(estimate)
+
+    @cached_property
+    def _uncertainty(self) -> Uncertainty:
+        return Uncertainty(self._estimate)
+
+    def _whole(self, asker: str) -> Estimate:
+        """The estimate, for an analysis that needs all the training data in it."""
+        return self._estimate
+
+    def _data(self, asker: str, args: tuple, model_kwargs: Keywords) -> tuple[tuple, Keywords]:
+        """What a method that was given these is to answer for."""
+        return args, model_kwargs
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -102,7 +113,7 @@ class Fit:
 
     @cached_property
     def num_params(self) -> int:
-        """The free dimensions at a generic interior point. A softmax's spare direction and a forbidden move are none."""
+        """The free dimensions at a generic interior point. A softmax's spare direction or a forbidden move is none."""
         with isolated(0):
             plan, params = self._estimate.plan, self._estimate.params
             return count_nominal(self._estimate.program, params) if plan is None else count_free(plan, params)
@@ -120,23 +131,23 @@ class Fit:
     @property
     def icl(self) -> float:
         """`bic` − 2 log p(ẑ | x) at the likeliest discrete states ẑ, which favours classes that do not overlap."""
-        return self.bic - 2 * criteria.log_certainty(self._estimate)
+        return -2 * criteria.log_certainty(self._whole("icl")) + self.bic
 
     def score(self, *args: Any, pointwise: bool = False, model_kwargs: Keywords = None) -> Any:
         """The log-likelihood of the data: a float, or with `pointwise` a tensor with an entry for each row.
 
         The training data's total counts its `weights`; the entries for its rows do not.
         """
-        with self._estimate.on(args, model_kwargs) as program:
+        with self._estimate.on(*self._data("score", args, model_kwargs)) as program:
             rows = self._estimate.pointwise(program)
             return rows if pointwise else self._estimate.total(program, rows)
 
     def _by_site(
-        self, answer: Callable[[Program], dict[str, Any]], args: tuple, model_kwargs: Keywords, stacked: bool
+        self, answer: Callable[[Estimate, Program], dict[str, Any]], data: tuple[tuple, Keywords], stacked: bool
     ) -> dict[str, Any]:
         estimate = self._estimate
-        with estimate.on(args, model_kwargs) as program:
-            found = answer(program)
+        with estimate.on(*data) as program:
+            found = answer(estimate, program)
             plan = estimate.plan if program is estimate.program else None
             return threads.stacked(threads.threads_of(program, plan), found) if stacked else found
 
@@ -146,38 +157,26 @@ class Fit:
         With `stacked`, here and below, the sites "state_0", "state_1", ... of a loop are one entry "state", with the
         dimensions (series, time, ...).
         """
-        estimate, fitted = self._estimate, self._estimate.outcome.approximation
-        exact = lambda program: estimate.exact_posterior(program).marginals()  # noqa: E731
-        return self._by_site(exact if fitted is None else fitted.posterior, args, model_kwargs, stacked)
+        return self._by_site(latents.marginals, self._data("posterior", args, model_kwargs), stacked)
 
     def filtered(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Any]:
         """For each latent of a chain, its exact distribution given only the observations up to its own step."""
-
-        def answer(program: Program) -> dict[str, Any]:
-            plan = self._estimate.plan_for(program)
-            if plan is None or not (found := plan.posterior(self._estimate.params).filtered()):
-                raise ValueError(
-                    "`filtered` needs a chain with an exact E-step; `pyro_em.explain` shows whether there is one"
-                )
-            return found
-
-        return self._by_site(answer, args, model_kwargs, stacked)
+        return self._by_site(latents.filtered, self._data("filtered", args, model_kwargs), stacked)
 
     def predict(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """Each latent's value in the jointly most probable assignment, by site."""
-        estimate, fitted = self._estimate, self._estimate.outcome.approximation
-        exact = lambda program: estimate.exact_posterior(program).best()  # noqa: E731
-        return self._by_site(exact if fitted is None else fitted.predict, args, model_kwargs, stacked)
+        return self._by_site(latents.best, self._data("predict", args, model_kwargs), stacked)
 
     def sample(
         self, *args: Any, model_kwargs: Keywords = None, seed: int | None = None, stacked: bool = False
     ) -> dict[str, Tensor]:
         """New observations given the covariates, by site, with the latents drawn afresh from their priors."""
-        return self._by_site(partial(simulation.sample, self._estimate, seed=_fresh(seed)), args, model_kwargs, stacked)
+        answer = partial(simulation.sample, seed=fresh(seed))
+        return self._by_site(answer, self._data("sample", args, model_kwargs), stacked)
 
     def reconstruct(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The expected observations given each row's posterior, by site."""
-        return self._by_site(partial(simulation.reconstruct, self._estimate), args, model_kwargs, stacked)
+        return self._by_site(simulation.reconstruct, self._data("reconstruct", args, model_kwargs), stacked)
 
     def impute(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The data by site, with each missing or masked entry replaced by its mean given all that was observed.
@@ -186,7 +185,7 @@ class Fit:
         """
         from .analysis.imputation import impute
 
-        return self._by_site(partial(impute, self._estimate), args, model_kwargs, stacked)
+        return self._by_site(impute, self._data("impute", args, model_kwargs), stacked)
 
     def forecast(
         self,
@@ -208,8 +207,8 @@ class Fit:
         """
         from .analysis.forecasting import forecast
 
-        seed = _fresh(seed)
-        with self._estimate.on(args, model_kwargs) as program:
+        seed = fresh(seed)
+        with self._estimate.on(*self._data("forecast", args, model_kwargs)) as program:
             return forecast(self._estimate, program, steps, {} if future is None else future, draws, seed)
 
     def bound(
@@ -221,7 +220,7 @@ class Fit:
         """
         from .analysis.bound import bound
 
-        return bound(self._estimate, args, model_kwargs, guide)
+        return bound(self._estimate, *self._data("bound", args, model_kwargs), guide)
 
     def to_arviz(
         self,
@@ -251,9 +250,12 @@ class Fit:
             progress: Show a progress bar on a bootstrap longer than a second.
         """
         request = Request(draws, method, latents, clusters, coords or {}, dims or {}, max_entries, progress)
-        converted, notes = conversion.to_arviz(self._uncertainty, request, seed)
+        converted, notes = self._converted(request, seed)
         warn(notes)
         return converted
+
+    def _converted(self, request: Request, seed: int | None) -> tuple[Any, list[str]]:
+        return conversion.to_arviz(self._uncertainty, request, seed)
 
     @property
     def model(self) -> Callable[..., Any]:
@@ -272,11 +274,15 @@ class Fit:
         """Write the fit and its training data to one file, atomically, as tensors and plain data. See `load`."""
         storage.save(self._estimate, path)
 
+    @property
+    def _printed_likelihood(self) -> float | None:
+        return self.log_likelihood
+
     def __repr__(self) -> str:
-        return printing.as_text(self._estimate, self.log_likelihood, self.num_params)
+        return printing.as_text(self._estimate, self._printed_likelihood, self.num_params)
 
     def _repr_html_(self) -> str:
-        return printing.as_html(self._estimate, self.log_likelihood, self.num_params)
+        return printing.as_html(self._estimate, self._printed_likelihood, self.num_params)
 
 
 def load(

@@ -94,7 +94,9 @@ class Job:
         if any(ranks.share(lambda: source.streamed)):
             raise ValueError(
                 f"inference={self.inference!r} takes `batches` only in one process, and only if they can be joined "
-                f'into {HELD_BYTES // 2**20} MB. Pass the data as arrays, or use inference="em".'
+                f"into {HELD_BYTES // 2**20} MB of independent rows, and these "
+                f"{'cannot be joined' if table.ragged else 'are larger or on several ranks'}. "
+                'Pass the data as arrays, with short series padded by NaN, or use inference="em".'
             )
         if table.ragged or self.inference != "vae":
             raise ValueError(

@@ -2,17 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import result, storage
-from .analysis import conversion, printing
-from .analysis.uncertainty import Uncertainty
+from . import result
+from .analysis.request import Request
+from .analysis.uncertainty import Errors, Uncertainty
 from .data import convert
 from .estimate import Estimate
 from .program import isolated
@@ -24,197 +23,140 @@ from .scale.chunks import Chunk, items_of, mapped, size_of
 from .scale.sources import is_too_large
 from .scale.survey import CHUNK_BYTES
 
-_NOT_HELD = "this needs all the training data in memory, and the fit was made a part at a time"
+_IN_MEMORY = "Fit some of the rows in memory, with `init=` this fit, and ask that."
 
 
-class _Withheld:
-    """Stands in for the estimate, so that an analysis of the training data refuses and does not take the sample."""
-
-    def __init__(self, estimate: Estimate) -> None:
-        self.params, self.outcome, self.inference = estimate.params, estimate.outcome, estimate.inference
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise ValueError(
-            f"{_NOT_HELD}. `aic`, `bic` and `standard_errors` work as they are; for the rest, fit some of the rows in "
-            "memory with `init=` this fit."
-        )
+def _not_held(asker: str, way_out: str) -> ValueError:
+    return ValueError(f"`{asker}` needs the training data, which this fit saw a part at a time and lacks. {way_out}")
 
 
 class ScaledFit(Fit):
     """With `table` and `stream` it can go back to the data; a fit that was loaded has neither."""
 
     def __init__(self, estimate: Estimate, table: Table | None = None, stream: Stream | None = None) -> None:
+        super().__init__(estimate)
         assert estimate.extent is not None
-        self._sampled, self._extent, self._table, self._stream = Fit(estimate), estimate.extent, table, stream
-        self._estimate = _Withheld(estimate)  # type: ignore[assignment]
+        self._extent, self._table = estimate.extent, table
+        self._stream = stream if stream is not None and stream.source.rest is None else None  # or it is used up
+
+    def _whole(self, asker: str) -> Estimate:
+        raise _not_held(asker, _IN_MEMORY)
+
+    def _data(self, asker: str, args: tuple, model_kwargs: Keywords) -> tuple[tuple, Keywords]:
+        """With no data given, this rank's shard if that is in memory; but its bound would pass for that of all."""
+        source = None if self._table is None or asker == "bound" else self._table.source
+        if not args and model_kwargs is None and source and not (source.streamed or is_too_large(source.args)):
+            return source.args, source.kwargs
+        sampled = any(isinstance(item, Tensor) for item in items_of(self._estimate.program.call.args))
+        if not args and (model_kwargs is None or sampled):
+            raise _not_held(asker, f"Pass the rows to answer for, such as `x[:10_000]`, to `{asker}`.")
+        if model_kwargs is None and self._extent.keywords_have_rows:
+            raise ValueError("the fit had rows in `model_kwargs` too, and has not kept them; pass those as well")
+        return args, model_kwargs
 
     @functools.cached_property
-    def _uncertainty(self) -> Uncertainty:  # type: ignore[override]
-        if self._stream is None or self._stream.source.rest is not None:
-            raise ValueError(
-                f"{_NOT_HELD}; the curvature needs further passes. Fit again by EM, with `init=` this fit and "
-                "`starts=1`, on data that can be read again."
-            )
-        return Uncertainty(replace(self._sampled._estimate, known_plan=self._stream.plan))
+    def _uncertainty(self) -> Uncertainty:
+        if self._stream is None:
+            way_out = "Fit again by EM, with `init=` this fit and `starts=1`, on data that can be read again."
+            raise _not_held("standard_errors", way_out)
+        return Uncertainty(replace(self._estimate, known_plan=self._stream.plan))
 
-    def errors(self, kind: str | None = None, *, clusters: Any = None) -> Any:
+    def errors(self, kind: str | None = None, *, clusters: Any = None) -> Errors:
         if clusters is not None or kind == "sandwich":
-            raise ValueError(f"{_NOT_HELD}, so it has no sandwich errors; use kind='observed'")
+            raise _not_held("kind='sandwich'", "Use kind='observed', without `clusters`.")
         return super().errors(kind)
+
+    def _converted(self, request: Request, seed: int | None) -> tuple[Any, list[str]]:
+        """Laplace draws of the parameters, the estimate and the history. Nothing that has rows is included."""
+        if request.method != "laplace" or request.latents or request.clusters is not None:
+            raise _not_held("to_arviz", "Use method='laplace', without `latents` or `clusters`.")
+        seed = self._ranks.first(lambda: result.fresh(seed))
+        return super()._converted(replace(request, latents=False, max_entries=0), seed)
+
+    @property
+    def _ranks(self) -> Ranks:
+        return Ranks() if self._table is None else self._table.ranks
 
     @functools.cached_property
     def log_likelihood(self) -> float:
-        known = self._estimate.outcome.log_likelihood
-        if known is not None:
+        if (known := self._estimate.outcome.log_likelihood) is not None:
             return known
-        ranks = Ranks() if self._table is None else self._table.ranks
-        return math.fsum(ranks.share(self._own_total))
+        if self._table is None or self._table.source.rest is not None:
+            raise _not_held("log_likelihood", "Add up `fit.score(*batch)` over the batches.")
+        return math.fsum(self._ranks.share(self._own_total))
 
     def _own_total(self) -> float:
-        if self._table is not None and not self._table.counts[self._table.ranks.rank].rows:
+        assert self._table is not None
+        if not self._table.counts[self._ranks.rank].rows:
             return 0.0
-        rows, weights = self.score(pointwise=True), self._table and self._table.source.weights
+        rows, weights = self.score(pointwise=True), self._table.source.weights
         weights = torch.ones(()) if weights is None else convert(weights)
         return float(torch.where(weights > 0, weights * rows, 0).sum())
 
-    @functools.cached_property
-    def num_params(self) -> int:
-        return self._sampled.num_params
+    @property
+    def _printed_likelihood(self) -> float | None:
+        return vars(self).get("log_likelihood", self._estimate.outcome.log_likelihood)
 
     @property
     def bic(self) -> float:
         return math.log(self._extent.sample_size) * self.num_params - 2 * self.log_likelihood
 
     def score(self, *args: Any, pointwise: bool = False, model_kwargs: Keywords = None) -> Any:
-        if is_too_large(args):
-            rows = torch.cat(self._by_chunks("score", args, model_kwargs, pointwise=True))
+        if self._can_cut(args):
+            by_row = functools.partial(super().score, pointwise=True)
+            rows = torch.cat(list(self._by_chunks(by_row, *self._chunks_of(args, model_kwargs))))
             return rows if pointwise else float(rows.sum())
-        if args or model_kwargs is not None:
-            return self._on("score", args, model_kwargs, pointwise=pointwise)
-        if not pointwise:
-            return self.log_likelihood
-        if self._stream is not None and self._stream.source.rest is None:
-            return self._stream.pointwise(self._estimate.params)
-        return self._on("score", args, model_kwargs, pointwise=True)
+        if not args and model_kwargs is None:
+            if not pointwise:
+                return self.log_likelihood
+            if self._stream is not None:
+                return self._stream.pointwise(self._estimate.params)
+        return super().score(*args, pointwise=pointwise, model_kwargs=model_kwargs)
 
-    def posterior(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Any]:
-        return self._on("posterior", args, model_kwargs, **options)
-
-    def filtered(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Any]:
-        return self._on("filtered", args, model_kwargs, **options)
-
-    def predict(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
-        stream = self._stream if not args and model_kwargs is None else None
-        if not is_too_large(args) and not (stream and stream.source.rest is None and stream.reference.anchors):
-            return self._on("predict", args, model_kwargs, **options)
-        found = self._by_chunks("predict", args, model_kwargs, **options)
+    def predict(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
+        stream, answer = self._stream, functools.partial(super().predict, stacked=stacked)
+        if self._can_cut(args):
+            found = list(self._by_chunks(answer, *self._chunks_of(args, model_kwargs)))
+        elif not args and model_kwargs is None and stream is not None and stream.reference.anchors:
+            found = list(self._by_chunks(answer, stream.source, stream.chunks(), stream.reference.anchor))
+        else:
+            return answer(*args, model_kwargs=model_kwargs)
         return {name: torch.cat([some[name] for some in found]) for name in (found[0] if found else ())}
 
-    def sample(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:  # type: ignore[override]
-        return self._on("sample", args, model_kwargs, **options)
+    def _can_cut(self, args: tuple) -> bool:
+        """Whether these are a large memory map, of rows and not of one series."""
+        return is_too_large(args) and self._estimate.program.row_plate is not None
 
-    def reconstruct(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
-        return self._on("reconstruct", args, model_kwargs, **options)
+    def _chunks_of(self, args: tuple, kwargs: Keywords) -> tuple[Source, Iterator[Chunk]]:
+        program = self._estimate.program
+        with isolated(0):
+            require_rows_alone(program, "answering a part at a time")
+        kwargs = program.call.kwargs if kwargs is None and not self._extent.keywords_have_rows else kwargs
+        source = Source(args, kwargs or {}, None, None, torch.get_default_dtype())
+        source.schema = dict(program.reading.schema)
+        rows, source.cut, _ = source.propose()
+        return source, source.chunks(max(CHUNK_BYTES * rows // size_of(items_of(args)), 1))
 
-    def forecast(self, steps: int, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:
-        return self._on("forecast", args, model_kwargs, steps, **options)
+    @staticmethod
+    def _by_chunks(
+        answer: Callable[..., Any],
+        source: Source,
+        chunks: Iterator[Chunk],
+        anchor: Callable[[Chunk], Chunk] = lambda chunk: chunk,
+    ) -> Iterator:
+        """A method's tensors for each chunk's own rows."""
 
-    def impute(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> dict[str, Tensor]:
-        return self._on("impute", args, model_kwargs, **options)
+        def own(size: int, given: int, value: Tensor) -> Tensor:
+            if value.shape[:1] != (given,):
+                raise ValueError(
+                    f"an answer for {given} rows has shape {tuple(value.shape)}, so the answers for the parts of the "
+                    "data cannot be joined. Pass a slice of the data that fits in memory."
+                )
+            return value[:size]
 
-    def bound(self, *args: Any, model_kwargs: Keywords = None, **options: Any) -> Any:  # type: ignore[override]
-        if not args and not self._extent.keywords_have_rows:  # a shard's bound would pass for that of all the data
-            raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.bound(x[:10_000])`.")
-        return self._on("bound", args, model_kwargs, **options)
-
-    def _on(self, method: str, args: tuple, kwargs: Keywords, *first: Any, **options: Any) -> Any:
-        """On the data given; with none, on this rank's shard if that is in memory."""
-        source = None if self._table is None else self._table.source
-        if not args and kwargs is None and source is not None and not (source.streamed or is_too_large(source.args)):
-            args, kwargs = source.args, source.kwargs
-        elif not args and (kwargs is None or self._has_row_arguments()):
-            raise ValueError(f"{_NOT_HELD}. Pass the rows to answer for, as in `fit.predict(x[:10_000])`.")
-        elif kwargs is None and self._extent.keywords_have_rows:
-            raise ValueError("the fit had rows in `model_kwargs` too, and has not kept them; pass those as well")
-        return getattr(self._sampled, method)(*first, *args, model_kwargs=kwargs, **options)
-
-    def _by_chunks(self, method: str, args: tuple, kwargs: Keywords, **options: Any) -> list:
-        """A method's tensors for each chunk of a memory map, or with none of the training data."""
-        if args:
-            program = self._sampled._estimate.program
-            with isolated(0):
-                require_rows_alone(program, "answering a part at a time")
-            kwargs = program.call.kwargs if kwargs is None and not self._extent.keywords_have_rows else kwargs
-            source = Source(args, kwargs or {}, None, None, torch.get_default_dtype())
-            source.schema = dict(program.reading.schema)
-            rows, source.cut, _ = source.propose()
-            pairs = ((chunk, chunk) for chunk in source.chunks(max(CHUNK_BYTES * rows // size_of(items_of(args)), 1)))
-        else:
-            assert self._stream is not None
-            source, reference = self._stream.source, self._stream.reference
-            pairs = ((chunk, reference.anchor(chunk)) for chunk in source.chunks(reference.chunk_rows()))
-
-        def answer(chunk: Chunk, given: Chunk) -> Any:
-            def own(value: Tensor) -> Tensor:
-                if value.shape[:1] != (len(given),):
-                    raise ValueError(f"{_NOT_HELD}, as its rows are not the first dimension. Pass a slice of the data.")
-                return value[: len(chunk)]
-
-            args, kwargs = given.arguments(source.objects)
-            return mapped(own, getattr(self._sampled, method)(*args, model_kwargs=kwargs, **options))
-
-        return list(starmap(answer, pairs))
-
-    def _has_row_arguments(self) -> bool:
-        return any(isinstance(item, Tensor) for item in items_of(self._sampled._estimate.program.call.args))
-
-    def to_arviz(  # type: ignore[override]
-        self,
-        draws: int = 1000,
-        method: str = "laplace",
-        *,
-        coords: Mapping[str, Any] | None = None,
-        dims: Mapping[str, Any] | None = None,
-        seed: int | None = 0,
-        **options: Any,
-    ) -> Any:
-        """Laplace draws of the parameters, the estimate and the history. Nothing that has rows is included."""
-        if method != "laplace" or options.get("latents") or options.get("clusters") is not None:
-            raise ValueError(f"{_NOT_HELD}, so it has only method='laplace', without latents or clusters")
-        uncertainty = self._uncertainty
-        assert self._table is not None
-        seed = self._table.ranks.first(lambda: int(torch.randint(2**62, ())) if seed is None else seed)
-        request = conversion.Request(draws, method, False, None, coords or {}, dims or {}, max_entries=0)
-        converted, notes = conversion.to_arviz(uncertainty, request, seed)
-        for group in ("observed_data", "constant_data"):
-            if group in converted:
-                delattr(converted, group) if hasattr(converted, "add_groups") else converted.__delitem__(group)
-        result.warn(note for note in notes if not note.startswith("left out"))
-        return converted
-
-    @property
-    def model(self) -> Callable[..., Any]:
-        return self._sampled.model
-
-    @functools.cached_property
-    def guide(self) -> Callable[..., Any]:
-        return self._sampled.guide
-
-    def save(self, path: storage.FileName) -> None:
-        """Write the fit and its sample of the rows."""
-        self._sampled.save(path)
-
-    def _printed(self, how: Callable[..., str]) -> str:
-        known = vars(self).get("log_likelihood", self._estimate.outcome.log_likelihood)
-        return how(self._sampled._estimate, known, self.num_params)
-
-    def __repr__(self) -> str:
-        return self._printed(printing.as_text)
-
-    def _repr_html_(self) -> str:
-        return self._printed(printing.as_html)
+        for chunk in chunks:
+            args, kwargs = (given := anchor(chunk)).arguments(source.objects)
+            yield mapped(functools.partial(own, len(chunk), len(given)), answer(*args, model_kwargs=kwargs))
 
 
 @functools.wraps(result.load)

@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .analysis.groups import fitted_modules
 from .analysis.naming import plain_labels
 from .analysis.uncertainty import network_weights
 from .estimate import Estimate, Extent
@@ -135,7 +134,7 @@ def _densities(estimate: Estimate) -> list[float]:
     found = []
     for end in (0, -1):
         states = {s.name: s.spread(s.states)[end] for s in program.summed if s.num_states <= MOST_STATES}
-        with torch.no_grad(), fitted_modules(estimate):
+        with torch.no_grad(), estimate.modules():
             run = program.run(estimate.params, states)
             with run.mode:
                 found += [float(site.weighted_log_prob().sum()) for site in run.sites]

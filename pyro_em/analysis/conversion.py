@@ -15,10 +15,11 @@ from torch import Tensor
 from ..errors import IntractableError
 from ..program import isolated
 from ..program.series import hides_states
-from . import groups
+from . import derived
 from .feedback import Feedback
+from .latents import latent_draws, latent_sites
 from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels
-from .observations import arguments, covariates, data_sites, observed
+from .observations import arguments, covariates, data_sites, entries, observed
 from .request import Request, parameter_draws
 from .surface import over_draws
 from .threads import stacked, threads_of
@@ -102,8 +103,8 @@ class _Conversion:
                 )
         return found
 
-    def _fits(self, what: str, entries: int) -> bool:
-        if (total := entries * self.count) > self.request.max_entries:
+    def _fits(self, what: str, size: int) -> bool:
+        if (total := size * self.count) > self.request.max_entries:
             self.left_out[what] = total
         return what not in self.left_out
 
@@ -120,18 +121,18 @@ class _Conversion:
     def posterior(self) -> Variables:
         estimate, naming, params = self.estimate, self.naming, self.draws.params
         found = {name: (naming.of_parameter(name, value.shape[1:]), value) for name, value in params.items()}
-        sites, latents = groups.latent_sites(self.program), {}
+        sites, latents = latent_sites(self.program), {}
         sites += [site for site in self.feedback.sites if hides_states(site) and self._hidden]
         wanted = estimate.inference != "em" or not params if self.request.latents is None else self.request.latents
-        if wanted and sites and self._fits("the latents", groups.entries(sites)):
-            latents = groups.latent_draws(estimate, self.program, params, self.count)
+        if wanted and sites and self._fits("the latents", entries(sites)):
+            latents = latent_draws(estimate, self.program, params, self.count)
             drawn = {site.name: latents[site.name] for site in sites if site.name in latents}
             found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1, _STATE)
         shapes = {name: torch.as_tensor(value).shape for name, value in self.program.deterministic.items()}
-        names = groups.deterministic_names(estimate.program, bool(latents), bool(params))
+        names = derived.deterministic_names(estimate.program, bool(latents), bool(params))
         names = [name for name in names if self._fits(f"the site {name!r}", math.prod(shapes[name]))]
         if names:
-            drawn = groups.deterministic_draws(estimate, self.program, names, self.params, latents)
+            drawn = derived.deterministic_draws(estimate, self.program, names, self.params, latents)
             found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1)
         return found
 
@@ -162,13 +163,13 @@ class _Conversion:
             terms = over_draws(plan, partial(step_terms, plan), self.draws.params)
             return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate).mean())}
         dims = [self.naming.row] if self.rows == self.view.rows else self.naming.of_array("repeated", [self.rows])
-        return {name: (dims, groups.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
+        return {name: (dims, derived.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
 
     def posterior_predictive(self) -> Variables:
         from .predictive import Predictive
 
         sites = data_sites(self.program)
-        size = groups.entries(sites) * max(self.rows // self.view.rows, 1)
+        size = entries(sites) * max(self.rows // self.view.rows, 1)
         if not sites or not self._fits("posterior_predictive", size):
             return {}
         # The posterior shares the draws' memory, and the user may rescale it before these are simulated.
@@ -230,12 +231,10 @@ class _Conversion:
             "posterior_predictive": self.posterior_predictive(),
             "sample_stats": {name: ([], value) for name, value in self.draws.stats.items()},
         }
-        fixed = {
-            "observed_data": self.observed_data(),
-            "constant_data": self.constant_data(),
-            "point_estimate": self.point_estimate(),
-        }
-        if self.left_out:
+        has_data = estimate.extent is None  # and not just a sample of it
+        fixed = {"observed_data": self.observed_data(), "constant_data": self.constant_data()} if has_data else {}
+        fixed["point_estimate"] = self.point_estimate()
+        if self.left_out and has_data:
             attrs["left_out"] = ", ".join(self.left_out)
             self.warnings.append(
                 f"left out to save memory: {attrs['left_out']}. The largest would hold {max(self.left_out.values()):,} "

@@ -19,7 +19,6 @@ from ..program.series import hides_states
 from ..program.sites import holdings
 from ..program.statements import append_dims
 from .feedback import Feedback
-from .groups import fitted_modules
 from .horizon import Horizon
 from .observations import as_counts, full_shape, require_simulable, with_arguments
 from .simulator import BLOCK, STATES, Simulator
@@ -49,7 +48,7 @@ def forecast(
     if (plan := estimate.plan_for(program)) is None:
         raise IntractableError("`forecast` needs the exact posterior of a chain, and this model has none")
     require_simulable(program)
-    with isolated(seed), fitted_modules(estimate), torch.no_grad():
+    with isolated(seed), estimate.modules(), torch.no_grad():
         horizon = Horizon(Feedback(program, threads_of(program, plan)), int(steps))
         ahead = _Ahead(horizon, horizon.call(future), estimate.params)
         before, after = (own.pointwise(estimate.params).sum() for own in (plan, ahead.plan))

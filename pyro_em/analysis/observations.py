@@ -1,7 +1,7 @@
 """The data that a model saw: its observed sites, and the arguments beside them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,11 @@ def data_sites(program: Program) -> list[Site]:
 def full_shape(site: Site) -> tuple[int, ...]:
     """The shape of a site's value. Pyro's HMMs leave the length of their event to the data."""
     return tuple(broadcast_shape(value_shape(site), site.value.shape))
+
+
+def entries(sites: Iterable[Site]) -> int:
+    """The size of one draw of these sites."""
+    return sum(math.prod(full_shape(site)) for site in sites)
 
 
 def require_simulable(program: Program) -> None:

@@ -14,7 +14,7 @@ from ..program import Program, Role, Site
 from ..program.drawing import mapped
 from ..program.modules import module_mode
 from ..program.series import given_states, hides_states
-from .groups import entries
+from .observations import entries
 from .simulator import BLOCK
 
 Read = Callable[[Site], Tensor]

@@ -16,8 +16,7 @@ from ..em.fingerprint import fingerprint
 from ..estimate import Estimate
 from ..program import Program, isolated
 from .feedback import Feedback
-from .groups import entries, fitted_modules
-from .observations import as_counts, require_simulable
+from .observations import as_counts, entries, require_simulable
 from .simulator import Simulator
 from .threads import stacked
 
@@ -53,7 +52,7 @@ class Predictive:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        with isolated(self.seed), fitted_modules(self.estimate), torch.no_grad():
+        with isolated(self.seed), self.estimate.modules(), torch.no_grad():
             yield
 
     def _fingerprint(self) -> list:

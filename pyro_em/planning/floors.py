@@ -46,9 +46,9 @@ def sample_of(
     items = math.prod(term.shape[axis] for axis in kept)
     values, weight = values.permute((*order, -1)), weight.expand(term.shape).permute(order)
     # Thinned first, since reshaping may copy; but not where little would be left.
-    if order and order[0] not in kept and (step := sample_step(len(values))) > 1:
-        if (compact(weight[::step]) != 0).double().mean() > 0.1:
-            values, weight = values[::step], weight[::step]
+    step = sample_step(len(values)) if order and order[0] not in kept else 1
+    if step > 1 and (compact(weight[::step]) != 0).double().mean() > 0.1:
+        values, weight = values[::step], weight[::step]
     values, weight = values.reshape(-1, items, values.shape[-1]), weight.reshape(-1, items)
     step = math.ceil(len(values) / _SAMPLE)
     item_shape = (*[1] * lead, *(size if axis in kept else 1 for axis, size in enumerate(term.shape)))

@@ -33,19 +33,22 @@ MOST_ANCHORS = 8192
 class Unmatched(Exception):
     """The piece has a cell that the reference lacks, or fits some parameter in another way."""
 
+    def __init__(self, site: str) -> None:
+        self.site = site
+
 
 class Piece:
     """`by_row` says that the numeric block's statistics stay here, since its cells differ from row to row."""
 
     def __init__(self, reference: Plan, plan: Plan, by_row: bool, anchors: int = 0) -> None:
         if _outline(reference) != _outline(plan) or not (by_row or same_numeric_cells(reference, plan)):
-            raise Unmatched
+            raise Unmatched(plan.program.sites[-1].name)
         self.plan, self.by_row, self.rows = plan, by_row, plan.program.rows - anchors
         self._targets: dict[Cells, tuple[Cells, Tensor | None]] = {}
         tables, free = reference.split(torch.arange(reference.size)[None])
         places = []
         for ours, theirs, some in zip(plan.blocks, reference.blocks, tables, strict=True):
-            cell = _positions(_keys(ours), _keys(theirs))
+            cell = _positions(ours, theirs)
             self._targets[ours.cells] = (
                 theirs.cells,
                 None if torch.equal(cell, torch.arange(theirs.cells.size)) else cell,
@@ -197,11 +200,12 @@ def _keys(block: ClosedBlock) -> Tensor:
     return row_keys(torch.cat(columns, 1))
 
 
-def _positions(keys: Tensor, among: Tensor) -> Tensor:
+def _positions(block: ClosedBlock, reference: ClosedBlock) -> Tensor:
+    keys, among = _keys(block), _keys(reference)
     if torch.equal(keys, among):
         return torch.arange(len(keys))
     ordered, order = among.sort(stable=True)
     found = torch.searchsorted(ordered, keys).clamp(max=len(among) - 1)
-    if not torch.equal(ordered[found], keys):
-        raise Unmatched
+    if (new := ordered[found] != keys).any():
+        raise Unmatched(next(draft.site.name for draft in block.drafts if new[draft.term.cell].any()))
     return order[found]

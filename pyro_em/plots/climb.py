@@ -62,7 +62,7 @@ def lower_bound(
         span: The values to show; by default those within some tens of nats of the top.
         ax: The axes to draw on.
     """
-    estimate = fit._estimate
+    estimate = fit._whole("plots.lower_bound")
     with isolated(0), torch.no_grad():
         line = _Line(exact_plan(estimate, "lower_bound"), estimate.params, name, index)
         low, high = span or line.span(start)

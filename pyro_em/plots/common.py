@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..analysis.groups import latent_sites
+from ..analysis.latents import latent_sites
 from ..analysis.observations import covariates, data_sites, observed
 from ..analysis.weighting import row_view
 from ..errors import IntractableError

@@ -38,7 +38,7 @@ def mixture(
     """One column: a histogram under each component's density and their sum. Two: the rows, coloured by class, under
     contours that hold 50% and 95% of each component. More: the two `columns`, without contours.
     """
-    estimate = fit._estimate
+    estimate = fit._whole("plots.mixture")
     exact_plan(estimate, "mixture")
     if (found := table(estimate)) is None or row_covariates(estimate):
         raise ValueError("`mixture` draws a model with one observed site and no covariates; try `responsibilities`")
@@ -135,7 +135,7 @@ def draw_contours(ax: Axes, across: Tensor, up: Tensor, density: Tensor, colour:
 
 def responsibilities(fit: Fit, *, latent: str | None = None, ax: Axes | None = None) -> Axes:
     """Each class's posterior probability, stacked: against the data if that is one column, else by sorted row."""
-    estimate = fit._estimate
+    estimate = fit._whole("plots.responsibilities")
     classes = latent_named(estimate, latent)
     shares = by_row(estimate, classes, fit.posterior()[classes.name])
     if (column := single_column(estimate)) is not None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..analysis.groups import fitted_modules, latent_sites
+from ..analysis.latents import latent_sites
 from ..analysis.weighting import row_view
 from ..errors import IntractableError
 from ..estimate import Estimate
@@ -24,7 +24,7 @@ def posteriors(fit: Fit, *, latent: str | None = None, row: int = 0, ax: Axes | 
 
     A class is shown for all the rows. A continuous latent of one or two dimensions is shown for one `row`.
     """
-    estimate = fit._estimate
+    estimate = fit._whole("plots.posteriors")
     if estimate.outcome.approximation is None:
         raise ValueError('EM uses the exact posterior, so there is nothing to compare; give a fit by inference="vae"')
     site = latent_named(estimate, latent)
@@ -112,5 +112,5 @@ def _log_joint(estimate: Estimate, site: Site, row: int, points: Tensor) -> Tens
         with run.mode:
             return {"total": sum((own.weighted_log_prob().sum() for own in run.sites), torch.zeros(()))}
 
-    with fitted_modules(estimate):
+    with estimate.modules():
         return mapped(one, {site.name: points})["total"]

@@ -24,7 +24,7 @@ def states(
 
     A continuous state is drawn as its mean, with two deviations on either side.
     """
-    estimate = fit._estimate
+    estimate = fit._whole("plots.states")
     with isolated(0):
         threads = threads_of(estimate.program, estimate.plan)
         feedback = Feedback(estimate.program, threads)

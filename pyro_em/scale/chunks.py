@@ -1,9 +1,10 @@
 """A model's arguments, split into the columns that have rows and the frame that stays the same."""
 
 import enum
+import itertools
 import mmap
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -74,10 +75,15 @@ class Chunk:
         """The same rows, counting for nothing."""
         return replace(self, weights=torch.zeros(len(self), dtype=torch.float64))
 
-    def arguments(self, objects: Sequence) -> tuple[tuple, dict[str, Any]]:
+    def arguments(self, objects: Iterable) -> tuple[tuple, dict[str, Any]]:
         """For the model."""
         waiting = {Slot.COLUMN: iter(self.columns), Slot.OBJECT: iter(objects)}
         return mapped(lambda item: next(waiting[item]) if isinstance(item, Slot) else item, self.frame)
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of the arrays among the arguments."""
+        items = items_of(self.arguments(itertools.repeat(None)))
+        return [tuple(item.shape) for item in items if isinstance(item, Tensor)]
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:

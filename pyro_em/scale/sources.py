@@ -17,8 +17,10 @@ from .chunks import Array, Batch, Chunk, Slot, file_behind, items_of, joined, ma
 HELD_BYTES = 2**26  # data of up to this size is kept in memory
 CHANGED = (
     "the data differs from one pass to the next. `batches` must give the same rows each time that it is iterated, in "
-    "any order: no `drop_last`, sampling or augmentation. A file must not be written to while it is in use."
+    "any order: no `drop_last`, sampling or augmentation, and an `__iter__` that starts afresh. A file must not be "
+    "written to while it is in use."
 )
+AGAIN = "Give `batches` as something that can be iterated again, such as a list or an object with `__iter__`."
 _END = object()
 
 
@@ -88,12 +90,12 @@ class Source:
         """One pass, `size` rows at a time, or with None a batch at a time. It must find what the first pass did."""
         rows = total = 0
         waiting: list[Chunk] = []
-        kind = None
+        kind: tuple = ()
         for batch in self.batches(to_the_end):
             if to_the_end and size and not same(kind := kind or batch.kind, batch.kind):
                 raise ValueError(
-                    f"from row {batch.start} the stream differs from its head in a constant, or in the shape of a row. "
-                    "Give `batches` as something that can be iterated again, such as an object with `__iter__`."
+                    f"from row {batch.start} the stream differs from its head in {_difference(kind, batch.kind)}, so "
+                    f"its batches cannot be joined. {AGAIN}"
                 )
             edges = [0, *range(size - rows % size, len(batch), size), len(batch)] if size else []
             for part in map(range, edges, edges[1:]) if size else [None]:
@@ -168,7 +170,11 @@ class Source:
         ):
             flags, columns = [False] * len(items), []
         if list(map(id, self.objects)) != [id(item) for item in items if not _is_plain(item)]:
-            raise ValueError("the batches differ in objects that are not data. Pass those in `model_kwargs`.")
+            kinds = sorted({type(item).__name__ for item in (*self.objects, *items) if not _is_plain(item)})
+            raise ValueError(
+                f"the batch at row {start} differs from the first in an argument that is not data ({', '.join(kinds)})."
+                " Make it an array, or pass one such object for all the batches in `model_kwargs`."
+            )
         waiting = iter(flags)
         frame = mapped(lambda item: Slot.COLUMN if next(waiting) else _framed(item), tree)
         return Batch(frame, tuple(columns), self.weights, start)
@@ -200,6 +206,15 @@ def _checked(batches: Any, args: tuple, weights: Any) -> Iterable:
     if getattr(batches, "drop_last", False):  # unless it also shuffles, every pass would lack the same rows
         raise ValueError("`batches` has `drop_last=True`, which would leave rows out of the fit; set it to False")
     return batches
+
+
+def _difference(first: tuple, second: tuple) -> str:
+    """Words for what parts two kinds of batch."""
+    (ours, _), (theirs, _) = first[0], second[0]
+    for position, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+        if not same(one, other):
+            return f"argument {position}, which is not a column of rows in both"
+    return f"the shapes of its rows, {second[1]} against {first[1]}"
 
 
 def _lazily(value: Any) -> Any:

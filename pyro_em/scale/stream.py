@@ -47,7 +47,7 @@ class Stream:
     def _keep(self, plans: Iterable[Planned] | None) -> list[Piece] | None:
         if not self.table.can_keep:
             return None
-        plans = map(self._plan_on, self._chunks()) if plans is None else plans
+        plans = map(self._plan_on, self.chunks()) if plans is None else plans
         return [self._matched(on_device(plan, self.device), anchors) for plan, anchors in plans]
 
     def _plan_on(self, chunk: Chunk) -> Planned:
@@ -70,19 +70,20 @@ class Stream:
     def _matched(self, plan: Plan, anchors: int) -> Piece:
         try:
             return Piece(self.reference.plan, plan, self.by_row, anchors)
-        except Unmatched:
+        except Unmatched as unmatched:
             if self.source.rest is None:
                 raise ValueError(sources.CHANGED) from None
             raise ValueError(
-                "later rows use entries of the parameters, or constants, that the head of the stream did "
-                "not. Give `batches` as something that can be iterated again, such as an object with `__iter__`."
+                f"in later rows, site {unmatched.site!r} uses entries of the parameters, or constants, that it did not "
+                f"in the head of the stream, on which the fit was planned. {sources.AGAIN}"
             ) from None
 
-    def _chunks(self) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[Chunk]:
+        """One pass over this rank's rows."""
         return self.source.chunks(self.reference.chunk_rows())
 
     def _pieces(self) -> Iterable[Piece]:
-        return map(self.piece, self._chunks()) if self._kept is None else self._kept
+        return map(self.piece, self.chunks()) if self._kept is None else self._kept
 
     def settled(self, outcome: Outcome, options: Options) -> tuple["Stream", Outcome]:
         """As `em.search.settled`. The grid is judged on the reference's rows, and its error scaled up to all."""

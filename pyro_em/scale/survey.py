@@ -169,10 +169,11 @@ class _Pass:
         rows = reference.anchor(chunk)
         try:
             plan = reference.plan_on(rows)
-        except (ValueError, RuntimeError) as error:
+        except (ValueError, RuntimeError, TypeError) as error:
             error.add_note(
-                f"The model was given {len(rows)} rows, with its parameters as on {len(reference.rows)} others. "
-                "No parameter's shape may follow the number of rows."
+                f"This was in the part of the data from row {int(chunk.places[0])}, with arrays of shapes "
+                f"{rows.shapes()}. The parameters were made on a sample of shapes "
+                f"{reference.rows.shapes()}, and their own shapes may not follow the number of rows."
             )
             raise
         if unknown := sorted(plan.program.parameters.keys() ^ reference.plan.program.parameters.keys()):
@@ -180,10 +181,11 @@ class _Pass:
         self._check(plan, rows, len(chunk))
         try:
             Piece(reference.plan, plan, by_row=True)
-        except Unmatched:
+        except Unmatched as unmatched:
             if reference.general:
                 raise IntractableError(
-                    f"the parameters' shapes follow the data, so {PURPOSE} is not possible"
+                    f"the shapes of the parameters of site {unmatched.site!r} follow the data, so {PURPOSE} is not "
+                    "possible. Size them by constants, or fit the data in memory."
                 ) from None
             new = witnesses(plan) if not self.table.ragged else torch.empty(0, dtype=torch.long)
             new = new[new < len(chunk)]

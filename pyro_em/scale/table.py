@@ -156,7 +156,7 @@ class Table:
         alone = self.ranks.size == 1 and not source.streamed
         try:
             self.program = self.read(self.sample)
-        except (ValueError, RuntimeError, IndexError) as error:
+        except (ValueError, RuntimeError, IndexError, TypeError) as error:
             if not alone:
                 return False
             error.add_note(
@@ -188,7 +188,14 @@ class Table:
             return batch.read()
 
         self.sample = self.ranks.first(choose, rank)
-        self.program = program = self.read(self.sample)
+        try:
+            self.program = program = self.read(self.sample)
+        except (ValueError, RuntimeError, TypeError) as error:
+            error.add_note(
+                f"This was in the batch or shard from row {int(self.sample.places[0])}, with arrays of shapes "
+                f"{self.sample.shapes()}. Each is a tuple of the model's arguments; a dict is one argument."
+            )
+            raise
         require_separate_rows(program, None, PURPOSE)
         for unit in program.units:
             tied = [site for site in unit.sites if unit.plate is None or unit.plate.size != len(self.sample)]

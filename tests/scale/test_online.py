@@ -12,6 +12,7 @@ from cases import (
     data,
     factors,
     gammas,
+    known_errors,
     largest_difference,
     markov,
     mixture,
@@ -75,7 +76,7 @@ def test_a_generator_gets_one_pass(monkeypatch, tmp_path):
     found = fit(priors, batches=iter(parts([y], 40)), batch_size=500, seed=0)
     assert standard_distance(found.params, full) < 3
     assert not found.converged and "not computed, 20000 rows" in str(found)
-    with pytest.raises(ValueError, match="a part at a time"):
+    with pytest.raises(ValueError, match=r"`log_likelihood` needs .* a part at a time .* `fit.score"):
         found.log_likelihood  # noqa: B018
     with pytest.warns(FitWarning, match="Shuffle the rows"):
         fit(priors, batches=iter(parts([np.sort(y)], 40)), batch_size=5000)
@@ -86,8 +87,8 @@ def test_a_generator_gets_one_pass(monkeypatch, tmp_path):
 def test_a_generator_whose_constants_or_shapes_change_is_refused(monkeypatch):
     shrink(monkeypatch.setattr)
     (y,) = data(priors)
-    for last in (y + 9, 9.0), (y[:, None], 0.0):
-        with pytest.raises(ValueError, match="from row 1500 the stream differs"):
+    for last, cause in ((y + 9, 9.0), "argument 1"), ((y[:, None], 0.0), "the shapes of its rows"):
+        with pytest.raises(ValueError, match=f"from row 1500 the stream differs from its head in {cause}"):
             fit(lambda y, shift: priors(y - shift), batches=iter([(y, 0.0), last]), batch_size=800)
 
 
@@ -95,6 +96,8 @@ def test_a_generator_that_outgrows_its_parameters_says_why(monkeypatch):
     shrink(monkeypatch.setattr)
     with pytest.raises(ValueError, match="later rows bring new codes"):
         fit(raters, batches=iter(parts(data(raters), 10)), batch_size=100)
+    with pytest.raises(ValueError, match=r"in later rows, site 'y' uses .* iterated again"):
+        fit(known_errors, batches=iter(parts(data(known_errors), 10)), batch_size=100)
 
 
 def two_classes(y, **plate):

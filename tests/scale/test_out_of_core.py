@@ -267,6 +267,7 @@ def test_what_a_fit_by_parts_answers(small, on_disk, tmp_path, monkeypatch):
     refused = [
         *(getattr(each, name) for each in (found, loaded) for name in ("posterior", "sample", "bound")),
         lambda: found.icl,
+        lambda: pyro_em.plots.responsibilities(found),
         lambda: found.errors("sandwich"),
         lambda: found.to_arviz(method="bootstrap"),
         lambda: pyro_em.compare({"one": found, "two": expected}),
