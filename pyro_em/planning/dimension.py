@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pyro
@@ -14,16 +15,19 @@ from torch.distributions import biject_to, constraints
 from ..families import REGRESSION
 from ..posteriors import Engine
 from ..program import Parameter, Program
+from ..program.loading import reread
 from ..program.sites import REACHES, base_constraint
 from .closed import ClosedBlock
 from .cost import seconds_a_pass
 from .gradient_steps import gradient_of
 from .packing import Packing
+from .pieces import plan_like
 from .plan import Part, Plan
 from .sources import Density
 
 MOST_FOR_SPAN = 2500  # coordinates, for a model with continuous latents
 MOST_FOR_RANK = 500  # coordinates; a larger set, such as a network's weights, is counted as it stands
+_WORTH_A_PLAN = 0.02  # seconds
 _LOG_OF_NOTHING = -690.0  # an impossible state's logit is written as -700
 
 
@@ -106,21 +110,44 @@ def _count_marginal(plan: Plan, fitted: Mapping[str, Tensor], forbidden: Mapping
     on_grid = any(site.grid for site in plan.view.latents)
     if not 0 < packing.size <= MOST_FOR_SPAN or (on_grid and plan.view.rows < 4 * packing.size):
         return packing.nominal
-    rank = 0
+    rank, least, shorter = 0, 1e-4 if on_grid else 1e-8, _shorter(plan, packing.size)
     for values in [fitted, {}][: 1 + (packing.size <= MOST_FOR_RANK)]:  # at the fit, a variance may have vanished
         free = plan.program.free.items()
         params = {name: _generic(item, values.get(name, item.value), generator)[None] for name, item in free}
-        rank = max(rank, _span(plan, packing, params, 1e-4 if on_grid else 1e-8, generator))
-        if rank == packing.nominal:
+        gradients = partial(_gradients, packing=packing, params=params, generator=generator)
+        found = _span(jacobian := gradients(shorter or plan, packing.size + 8), least)
+        # The first rows tell all there is if a gradient from all the rows adds nothing to theirs.
+        if shorter and found < packing.nominal and _span(torch.cat([jacobian, gradients(plan, 1)]), least) != found:
+            found = _span(gradients(plan, packing.size + 8), least)
+        if (rank := max(rank, found)) == packing.nominal:
             break
     return rank
 
 
-def _span(plan: Plan, packing: Packing, params: dict[str, Tensor], least: float, generator: torch.Generator) -> int:
+def _shorter(plan: Plan, coordinates: int) -> Plan | None:
+    """A plan for the first rows or steps, if that is worth making and the model allows it."""
+    program, rows = plan.program, plan.view.rows
+    shape = max((item.shape for item in program.call.args if isinstance(item, Tensor)), key=math.prod, default=())
+    size = rows if rows > 1 and rows in shape else max(shape, default=0)
+    count = 4 if size == rows and _only_jitters(plan) else 64 + 8 * coordinates
+    if size > 4 * count and coordinates * seconds_a_pass(plan) > _WORTH_A_PLAN:
+        with suppress(ValueError, RuntimeError, IndexError):
+            return plan_like(plan, reread(program, program.take(slice(count), size)), None)
+    return None
+
+
+def _only_jitters(plan: Plan) -> bool:
+    """Whether other data is made by moving the observations, which each start does in its own way."""
+    return not plan.view.summed and all(hasattr(part.engine, "jittered") for part in plan.parts)
+
+
+def _gradients(
+    plan: Plan, count: int, packing: Packing, params: dict[str, Tensor], generator: torch.Generator
+) -> Tensor:
+    """Of the log-likelihood, for at least so many sets of data."""
     free, gradients = packing.pack(params, 1), list[Tensor]()
-    jitters = all(hasattr(part.engine, "jittered") for part in plan.parts)
-    batch = max(min(int(0.05 / seconds_a_pass(plan)), 64), 1) if jitters and not plan.view.summed else 1
-    while len(gradients) * batch < packing.size + 8:
+    batch = max(min(int(0.05 / seconds_a_pass(plan)), 64, count), 1) if _only_jitters(plan) else 1
+    while len(gradients) * batch < count:
         parts = [replace(part, engine=_on_other_data(part, generator)) for part in plan.parts]
         points = free.expand(batch, -1).clone().requires_grad_()
         with torch.no_grad():
@@ -130,10 +157,16 @@ def _span(plan: Plan, packing: Packing, params: dict[str, Tensor], least: float,
             if plan.program.priors:  # they identify nothing
                 total = total - plan.prior_at(packing.unpack(points))
             gradients.append(gradient_of(total, points))
-    jacobian = torch.cat(gradients)
-    length = jacobian.norm(dim=0)
-    values = torch.linalg.svdvals(jacobian / torch.where(length > 1e-14 * length.median(), length, math.inf))
-    return int((values > least * values[0]).sum())
+    return torch.cat(gradients)
+
+
+def _span(gradients: Tensor, least: float) -> int:
+    gradients = torch.nn.functional.normalize(gradients, dim=1)  # or one from more rows would drown the others
+    length = gradients.norm(dim=0)
+    scaled = gradients / torch.where(length > 1e-14 * length.median(), length, math.inf)
+    large = scaled.shape[1] > MOST_FOR_RANK  # a column that the earlier ones span has next to nothing left in R
+    values = torch.geqrf(scaled).a.diagonal().abs() if large else torch.linalg.svdvals(scaled)
+    return int((values > least * values.max()).sum())
 
 
 def _on_other_data(part: Part, generator: torch.Generator) -> Engine:

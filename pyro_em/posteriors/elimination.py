@@ -96,6 +96,11 @@ def with_infinity_(log_density: Tensor) -> Tensor:
     return log_density.masked_fill_(is_impossible(log_density), -torch.inf)
 
 
+def _rules_out(log_density: Tensor) -> bool:
+    """Whether any entry may be impossible. Looking costs far less than a copy."""
+    return not log_density.numel() or not log_density.amin() > -1e100
+
+
 class Elimination:
     """The E-step for any set of terms."""
 
@@ -149,13 +154,27 @@ class Tables:
     """`Beliefs` from the factors of the joint density."""
 
     def __init__(self, factors: Sequence[Factor], latents: Sequence[Site], plate: Plate | None) -> None:
-        self.factors = [factor._replace(log_density=factor.log_density.clamp(min=IMPOSSIBLE)) for factor in factors]
+        self.factors = [
+            factor._replace(log_density=own.clamp(min=IMPOSSIBLE)) if _rules_out(own := factor.log_density) else factor
+            for factor in factors
+        ]
         self.latents, self.plate = latents, plate
 
     def _sweep(self, maximise: bool = False) -> Sweep:
         return sweep_over(self.factors, self.latents, self.plate, maximise)
 
+    @property
+    def _lone(self) -> Tensor | None:
+        """The log-weights (states, *plates) of the only latent, if one factor has them all: no sweep is then needed."""
+        own = [(latent,) for latent in self.latents], [latent.plates for latent in self.latents]
+        if len(self.factors) != 1 or ([self.factors[0].scope], [self.factors[0].plates]) != own:
+            return None
+        return self.factors[0].log_density[0].expand(Layout(*self.factors[0][:2]).sizes)
+
     def log_marginals(self) -> dict[Site, Tensor]:
+        if (table := self._lone) is not None:
+            logs = table.log_softmax(0)
+            return {self.latents[0]: (with_infinity_(logs) if _rules_out(logs) else logs).movedim(0, -1)}
         sweep = self._sweep()
         chain = sweep.conditionals()
         marginals = sweep.backward(None)[1] if any(given for _, given, _ in chain) else {}
@@ -166,12 +185,14 @@ class Tables:
 
     def marginals(self) -> dict[str, Any]:
         found = self.log_marginals()
-        return {latent.name: distribution(latent, found[latent]) for latent in self.latents}
+        return {latent.name: distribution(latent, found[latent], normalised=True) for latent in self.latents}
 
     def filtered(self) -> dict[str, Any]:
         return {}
 
     def walk(self, choose: Chooser, maximise: bool = False) -> dict[Site, Tensor]:
+        if (table := self._lone) is not None:
+            return {self.latents[0]: choose(self.latents[0], table.movedim(0, -1))}
         chosen: dict[Site, Tensor] = {}
         for latent, given, table in self._sweep(maximise).conditionals():
             chosen[latent] = choose(latent, look_up(table, given, latent.plates, chosen))

@@ -54,13 +54,22 @@ def values_of(chosen: dict[Site, Tensor]) -> dict[str, Tensor]:
     return {latent.name: latent.states[in_site_shape(latent, states)] for latent, states in chosen.items()}
 
 
-def distribution(latent: Site, logits: Tensor) -> Any:
+def _categorical(logs: Tensor) -> dist.Categorical:
+    """Made as its own `expand` makes one: the constructor would spend longer normalising than the E-step took."""
+    made = dist.Categorical.__new__(dist.Categorical)
+    made.logits = made._param = logs
+    made._num_events = logs.shape[-1]
+    torch.distributions.Distribution.__init__(made, logs.shape[:-1], validate_args=False)
+    return made
+
+
+def distribution(latent: Site, logits: Tensor, normalised: bool = False) -> Any:
     """A distribution of the site's own kind, from log-weights (..., *plates, states)."""
     logits = in_site_shape(latent, logits, 1)
     kind = latent.distribution
     if latent.states.dim() == 1 + len(kind.event_shape):
         if isinstance(kind, torch.distributions.Categorical):
-            return dist.Categorical(logits=logits, validate_args=False)
+            return _categorical(logits) if normalised else dist.Categorical(logits=logits, validate_args=False)
         if isinstance(kind, torch.distributions.OneHotCategorical):
             return dist.OneHotCategorical(logits=logits, validate_args=False)
         if isinstance(kind, torch.distributions.Bernoulli):

@@ -32,7 +32,7 @@ class OnNodes(dist.TorchDistribution):
 
     def __init__(self, latent: Site, nodes: Tensor, logits: Tensor, volumes: Tensor) -> None:
         event = shapes_of(latent)[1]
-        self.nodes, self.logits, self._volumes, self.dtype = nodes, logits.log_softmax(-1), volumes, torch.float64
+        self.nodes, self.logits, self._volumes, self.dtype = nodes, logits, volumes, torch.float64
         self._support = torch.distributions.constraints.independent(support_of(latent.distribution), latent.event_rank)
         self._flat = nodes.reshape(*nodes.shape[: nodes.dim() - len(event)], -1)
         super().__init__(logits.shape[:-1], torch.Size(event), validate_args=False)
@@ -112,18 +112,25 @@ class Nodes:
         """With the groups back in the event, if the model has them there."""
         return found.to_event(self.own[site].event_rank - self.grids[site].latent.event_rank) if site.grid else found
 
-    def marginals(self) -> dict[str, Any]:
-        tables, found = self.tables, {}
+    def _log_joints(self) -> list[Tensor]:
+        """For each grid, the log-probabilities of its scope, of shape (*states, *plates)."""
+        tables = self.tables
+        if all(len(grid.scope) == 1 for grid in self.grids.values()):
+            logs = tables.log_marginals()
+            return [logs[site].movedim(-1, 0) for site in self.grids]
         probes = [
             Factor(grid.scope, site.plates, grid.volumes.new_zeros((1,) * (1 + grid.volumes.dim())))
             for site, grid in self.grids.items()
         ]
         weights = sweep_over([*probes, *tables.factors], tables.latents, tables.plate).backward(None)[0]
-        for (site, grid), own in zip(self.grids.items(), weights, strict=False):
+        return [own[0].log() for own in weights[: len(probes)]]
+
+    def marginals(self) -> dict[str, Any]:
+        tables, found = self.tables, {}
+        for (site, grid), logs in zip(self.grids.items(), self._log_joints(), strict=True):
             scope, plates = len(grid.scope), len(site.plates)
             whole = (
-                part.expand(*own.shape[1 : 1 + scope], *part.shape[scope:])
-                for part in (grid.values, own[0].log(), grid.volumes)
+                part.expand(*logs.shape[:scope], *part.shape[scope:]) for part in (grid.values, logs, grid.volumes)
             )
             found[site] = self._on_nodes(site, *(part.flatten(0, scope - 1).movedim(0, plates) for part in whole))
         if len(found) < len(tables.latents):
@@ -193,7 +200,7 @@ class Nodes:
             values, volumes = (
                 self._at(site, part, grid.scope[:-1], chosen) if grid.scope[:-1] else part for part in parts
             )
-            found = self._on_nodes(site, values, logits, volumes)
+            found = self._on_nodes(site, values, logits.log_softmax(-1), volumes)
             states = found.nearest(choose(self.own[site], self._as_written(site, found)))
             lead = states.shape[: states.dim() - len(site.shape)]
             chosen[site] = states.reshape(

@@ -50,7 +50,7 @@ class Paths:
     @staticmethod
     def _distributions(logs: dict[Variable, Tensor]) -> dict[str, Any]:
         unrolled = {site: part for variable, own in logs.items() for site, part in variable.unrolled(own).items()}
-        return {site.name: distribution(site, part) for site, part in unrolled.items()}
+        return {site.name: distribution(site, part, normalised=True) for site, part in unrolled.items()}
 
     def log_marginals(self) -> dict[Site, Tensor]:
         return {variable.site: logs for variable, logs in self._smoothed().items()}

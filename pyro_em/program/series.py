@@ -37,8 +37,11 @@ def draw_series(site: Site, held: Tensor | None, known: Tensor | None) -> tuple[
 
 
 def _draw_states(hmm: Any, shape: tuple[int, ...], held: Tensor | None, known: Tensor | None) -> Tensor:
-    bounds = hmm.transition_logits.softmax(-1).cumsum(-1)[..., :-1]
-    moves = (bounds <= torch.rand(*shape[:-1], 1, 1)).sum(-1).expand(shape)  # the next state, from each state
+    bounds = hmm.transition_logits.softmax(-1).cumsum(-1).expand(*shape, -1)
+    noise, moves = torch.rand(*shape[:-1], 1), torch.zeros(shape, dtype=torch.long)
+    for bit in reversed(range((shape[-1] - 1).bit_length())):  # bisect for the next state, from each state
+        further = (moves + 2**bit).clamp(max=shape[-1] - 1)
+        moves = further.where(bounds.gather(-1, further[..., None] - 1)[..., 0] <= noise, moves)
     if held is not None and known is not None:
         moves = held[..., None].where(known[..., None], moves)
     first = dist.Categorical(logits=hmm.initial_logits.expand(*shape[:-2], -1)).sample()
