@@ -4,6 +4,7 @@ As a variance nears 0, the data tell less and less about it beside what the E-st
 on its way to that boundary and on its way out of a start that was far too small.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.distributions import constraints
 
 from ..planning import Expectation, Packing, Plan
-from ..planning.gradient_steps import gradient_of, quasi_newton
+from ..planning.gradient_steps import gradient_of, quasi_newton, with_derivatives
 from ..program import inputs_of
 from ..program.sites import base_constraint
 
@@ -65,6 +66,19 @@ class Direct:
             free = free.detach().requires_grad_()
             return gradient_of(self.plan.expected(self.packing.unpack(free), statistics), free)
 
+    def _after(self, start: Tensor, step: Tensor) -> Tensor:
+        """The objective at `start` plus a step in units of `sizes`. Its second derivatives are differences."""
+        free = start + step.detach() * self.sizes
+        value, found = self.values(free)
+
+        def times(direction: Tensor) -> Tensor:
+            length = 1e-5 / direction.abs().max().clamp(min=1e-300)
+            ends = free + torch.cat([direction, -direction]) * length * self.sizes
+            return -(self.gradient(ends, self.values(ends)[1].statistics) * self.sizes).diff(dim=0) / (2 * length)
+
+        value = value - found.rounding  # which grows as a variance vanishes, and must not pass for a gain
+        return with_derivatives(step, value, lambda: self.gradient(free, found.statistics) * self.sizes, times)
+
     def stuck(self) -> Tensor:
         """The logarithms that an EM step does not bring back when they are moved."""
         if not self.logarithmic.any():
@@ -94,9 +108,7 @@ class Direct:
             choices = self.free + self.free.new_zeros(2, self.packing.size).index_copy(1, places, choices.double())
             start = choices[self.values(choices)[0].argmax(), None]
         start = torch.where(squashed, start.sign(), start)  # a correlation of 1 could not leave, even if it is wrong
-        step = quasi_newton(
-            lambda step: _Marginal.apply(step, self, start), torch.zeros_like(start), _ITERATIONS, tol / 100
-        )[0]
+        step = quasi_newton(partial(self._after, start), torch.zeros_like(start), _ITERATIONS, tol / 100)[0]
         free = start + torch.where(self.logarithmic, step.clamp(min=-_FURTHEST), step) * self.sizes
         gain = float(self.values(free)[0] - self.values(self.free)[0])
         self.crawled = (gain < _CRAWL) * (4 if self._passes > _ITERATIONS else int(always))
@@ -112,32 +124,3 @@ class Direct:
         for (name, shape), own in zip(self.packing.shapes.items(), flags.split(self.packing.sizes), strict=True):
             found += [f"{name}{index or ''}" for index in own.view(shape).nonzero().tolist()]
         return found
-
-
-class _Marginal(torch.autograd.Function):
-    """The objective at `start` plus a step in units of `Direct.sizes`. Its second derivatives are differences."""
-
-    @staticmethod
-    def forward(context: Any, step: Tensor, direct: Direct, start: Tensor) -> Tensor:
-        context.save_for_backward(step)
-        value, found = direct.values(start + step * direct.sizes)
-        context.rest = direct, start, found.statistics
-        return value - found.rounding  # which grows as a variance vanishes, and must not pass for a gain
-
-    @staticmethod
-    def backward(context: Any, outer: Tensor) -> tuple:
-        return outer[:, None] * _Slope.apply(*context.saved_tensors, *context.rest), None, None
-
-
-class _Slope(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, step: Tensor, direct: Direct, start: Tensor, statistics: Any) -> Tensor:
-        context.rest = direct, start + step * direct.sizes
-        return direct.gradient(context.rest[1], statistics) * direct.sizes
-
-    @staticmethod
-    def backward(context: Any, direction: Tensor) -> tuple:
-        (direct, free), length = context.rest, 1e-5 / direction.abs().max().clamp(min=1e-300)
-        ends = free + torch.cat([direction, -direction]) * length * direct.sizes
-        slopes = direct.gradient(ends, direct.values(ends)[1].statistics) * direct.sizes
-        return -slopes.diff(dim=0) / (2 * length), None, None, None

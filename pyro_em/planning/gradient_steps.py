@@ -9,6 +9,27 @@ from torch import Tensor
 Objective = Callable[[Tensor], Tensor]  # (starts, size) to (starts,), each start on its own
 
 
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, free: Tensor, result: Tensor, pull_back: Callable[[Tensor], Tensor]) -> Tensor:
+        context.pull_back = pull_back
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, direction: Tensor) -> tuple:
+        return context.pull_back(direction), None, None
+
+
+def with_derivatives(
+    free: Tensor, value: Tensor, gradient: Callable[[], Tensor], times: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """An objective's value at `free`, which autograd can differentiate twice although it has no graph.
+
+    `times` gives the Hessian's product with a direction.
+    """
+    return _Known.apply(free, value, lambda weight: weight[:, None] * _Known.apply(free, gradient(), times))
+
+
 def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
     """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
     if not output.requires_grad:

@@ -3,15 +3,15 @@
 Autograd cannot keep a graph over all the data. So a value with its gradient is one pass, and curvature is another.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..ranks import Ranks
-from .gradient_steps import Objective, derivatives, gradient_of, hessian_times
+from .gradient_steps import Objective, derivatives, gradient_of, hessian_times, with_derivatives
 from .newton import MOST_FOR_NEWTON
 from .pieces import Piece
 
@@ -30,7 +30,7 @@ class Passes:
     def value(self, free: Tensor, climbing: bool) -> Tensor:
         """While `climbing`, a point beyond the floor is at minus infinity, and a Hessian is taken in one pass."""
         if torch.is_grad_enabled() and free.requires_grad:
-            return _Value.apply(free, self, climbing)
+            return self._differentiable(free, climbing)
         return self.summed(lambda function, some: function(free[some])[:, None], (len(free), 1), climbing)[:, 0]
 
     def summed(self, measure: Measure, shape: tuple[int, int], climbing: bool) -> Tensor:
@@ -48,46 +48,31 @@ class Passes:
 
         return self.ranks.total(work, shape[0] * shape[1]).view(shape) * self.factor
 
+    def _differentiable(self, leaf: Tensor, climbing: bool) -> Tensor:
+        free, (starts, size) = leaf.detach(), leaf.shape
 
-class _Value(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, free: Tensor, passes: Passes, climbing: bool) -> Tensor:
-        def measure(function: Objective, some: slice) -> Tensor:
+        def first(function: Objective, some: slice) -> Tensor:
             value, gradient, _ = derivatives(function, free[some], second=False)
             return torch.cat([value[:, None], gradient], 1)
 
-        both = passes.summed(measure, (len(free), 1 + free.shape[1]), climbing)
-        context.save_for_backward(free)
-        context.rest = both[:, 1:], passes, climbing
-        return both[:, 0].clone()
-
-    @staticmethod
-    def backward(context: Any, weight: Tensor) -> Any:
-        return weight[:, None] * _Gradient.apply(*context.saved_tensors, *context.rest), None, None
-
-
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, free: Tensor, gradient: Tensor, passes: Passes, climbing: bool) -> Tensor:
-        context.rest, context.hessian = (free.detach(), passes, climbing), None
-        return gradient.clone()
-
-    @staticmethod
-    def backward(context: Any, direction: Tensor) -> Any:
-        free, passes, climbing = context.rest
-        starts, size = free.shape
-
-        def hessian(function: Objective, some: slice) -> Tensor:
+        def second(function: Objective, some: slice) -> Tensor:
             return -derivatives(function, free[some], second=True)[2].flatten(1)  # type: ignore[union-attr]
 
-        def product(function: Objective, some: slice) -> Tensor:
-            with torch.enable_grad():
-                point = free[some].clone().requires_grad_()
-                gradient = gradient_of(function(point), point, create_graph=True)
-                return hessian_times(function, point, gradient, direction[some])
+        @functools.cache
+        def hessian() -> Tensor:
+            return self.summed(second, (starts, size * size), climbing).view(starts, size, size)
 
-        if not climbing or size > MOST_FOR_NEWTON:
-            return passes.summed(product, (starts, size), climbing), None, None, None
-        if context.hessian is None:
-            context.hessian = passes.summed(hessian, (starts, size * size), climbing).view(starts, size, size)
-        return (direction[:, None] @ context.hessian)[:, 0], None, None, None
+        def times(direction: Tensor) -> Tensor:
+            def product(function: Objective, some: slice) -> Tensor:
+                with torch.enable_grad():
+                    point = free[some].clone().requires_grad_()
+                    gradient = gradient_of(function(point), point, create_graph=True)
+                    return hessian_times(function, point, gradient, direction[some])
+
+            if climbing and size <= MOST_FOR_NEWTON:
+                return (direction[:, None] @ hessian())[:, 0]
+            return self.summed(product, (starts, size), climbing)
+
+        with torch.no_grad():
+            both = self.summed(first, (starts, 1 + size), climbing)
+        return with_derivatives(leaf, both[:, 0], lambda: both[:, 1:], times)
