@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site, Unit, rolled
-from ..program.roles import PICKED
+from ..program.roles import FRAILTY, PICKED
 from .assembly import from_densities, from_families, from_reruns
 from .check import disagreement
 from .integrals import nonlinearity
@@ -33,7 +33,7 @@ def make_plan(program: Program, weights: Tensor | None = None, general: bool = F
         try:
             return _with_integrals(program, view, weights, general, grid)
         except IntractableError as error:
-            picked = {name: "mode" for name, reason in program.reasons.items() if reason == PICKED}
+            picked = {name: "mode" for name, reason in program.reasons.items() if reason in (PICKED, FRAILTY)}
             if not picked or "roles=" in str(error):
                 raise
             raise IntractableError(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Set
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,10 @@ _SCALINGS = operations.PRODUCTS | {"mul", "div"}
 _GAUSSIAN = torch.distributions.Normal, torch.distributions.MultivariateNormal
 # With fewer rows than this, a dimension of that size may as well be one of components.
 _FEW_ROWS = 12
-PICKED = "is Gaussian and picked by a data column"  # under a fixed prior, so its mode is sound too
+# Under a fixed prior, so the modes of these are sound too.
+PICKED, FRAILTY = "is Gaussian and picked by a data column", "is picked by a data column and has a fitted multiplier"
+
+Products = list[tuple[frozenset[str], frozenset[str]]]  # the inputs of a factor, and of its fitted multiplier
 
 
 def reasons_to_integrate(program: Program) -> dict[str, str]:
@@ -29,10 +33,12 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
     plates = {plate.name for site in observed for plate in site.plates if plate.name}
     plates |= {name for site in observed for name, _ in site.loops}
     rows = {max(site.shape[: max(len(site.shape) - site.event_rank, 1)]) for site in observed if site.shape}
+    turns = Counter(site.statement for site in program.sites)
+    looped = {turns[site.statement] for site in observed if not site.plates}
     parents = {name: inputs_of(*program.arguments(site).values()) & latents.keys() for name, site in latents.items()}
     chained = _chained(latents, parents)
     scales = set(program.parameters) | {name for name, site in latents.items() if not _is_real(site)}
-    picked, tabled, multiplied = _uses(program, observed, rows, scales)
+    picked, tabled, multiplied, products = _uses(program, observed, rows, scales)
 
     reasons = {}
     for name, site in latents.items():
@@ -50,7 +56,21 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
             reasons[name] = f"is multiplied by {multiplied[name]!r}, which is itself fitted"
         elif name not in tabled and any(size in rows and size >= _FEW_ROWS for size in site.shape):
             reasons[name] = "has a value for each row"
-    return reasons
+        elif (count := turns[site.statement]) >= _FEW_ROWS and count in looped:
+            reasons[name] = "has a value for each turn of a loop over the rows"
+    return _frailties(latents, picked, products, reasons.keys()) | reasons
+
+
+def _frailties(
+    latents: Mapping[str, Site], picked: Mapping[str, list[Tensor]], products: Products, integrated: Set[str]
+) -> dict[str, str]:
+    """The positive effects of groups. An item's slope is none: its multiplier, an ability, is a latent too."""
+    effects = picked.keys() & latents.keys()
+    columns = [column for name in effects for column in picked[name]]
+    if not all(torch.equal(column, columns[0]) for column in columns[1:]):  # as for the two players of a game
+        return {}
+    scaled = {name for own, other in products if other.isdisjoint(effects | integrated) for name in own & effects}
+    return {name: FRAILTY for name, site in latents.items() if name in scaled and _is_positive(site)}
 
 
 def _chained(latents: Mapping[str, Site], parents: Mapping[str, Set[str]]) -> set[str]:
@@ -72,27 +92,36 @@ def _is_real(site: Site) -> bool:
     return base_constraint(support_of(site.distribution)) is constraints.real
 
 
-def _uses(
-    program: Program, observed: list[Site], rows: set[int], scales: set[str]
-) -> tuple[set[str], set[str], dict[str, str]]:
-    """The inputs that are indexed by a data column, indexed by a discrete latent, and multiplied by a fitted scale."""
-    picked: set[str] = set()
-    tabled: set[str] = set()
-    multiplied: dict[str, str] = {}
+def _is_positive(site: Site) -> bool:
+    return base_constraint(support_of(site.distribution)) in (constraints.positive, constraints.nonnegative)
+
+
+class _Uses(NamedTuple):
+    picked: dict[str, list[Tensor]]  # indexed by data columns, with those
+    tabled: set[str]  # indexed by a discrete latent
+    multiplied: dict[str, str]  # by a fitted scale, with its name
+    products: Products
+
+
+def _uses(program: Program, observed: list[Site], rows: set[int], scales: set[str]) -> _Uses:
+    """What the observations' arguments do with the inputs."""
+    picked, tabled, multiplied, products = _Uses({}, set(), {}, [])
     discrete = {site.name for site in program.sites if site.role is Role.SUMMED}
     for node in ancestors(value for site in observed for value in program.arguments(site).values()):
         if node.name in ("getitem", "index_select", "gather"):
             indices = [item for item in leaves(node.args[1:]) if isinstance(item, Tensor)]
             if any(size in rows and len(index.unique()) < index.numel() for index in indices for size in index.shape):
-                picked |= inputs_of(node.args[0])
+                for name in inputs_of(node.args[0]):
+                    picked.setdefault(name, []).extend(indices)
             if inputs_of(*leaves(node.args[1:])) & discrete:
                 tabled |= inputs_of(node.args[0])
         elif node.name in _SCALINGS and len(factors := node.operands()[:2]) == 2:
             for latent, other in [factors] + [factors[::-1]] * (node.name != "div"):
                 fitted = inputs_of(other) - discrete
+                products += [(inputs_of(latent), fitted)] * bool(fitted)
                 if isinstance(latent, Node) and fitted and (fitted <= scales or _is_log_scale(other, discrete)):
                     multiplied[_origin(latent, discrete).name] = min(fitted)
-    return picked, tabled, multiplied
+    return _Uses(picked, tabled, multiplied, products)
 
 
 def _is_log_scale(value: Value, discrete: set[str]) -> bool:

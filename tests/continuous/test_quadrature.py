@@ -80,6 +80,32 @@ def test_random_intercepts(name):
     assert fit.predict()["effect"].shape == (4,)
 
 
+def test_a_frailty_under_a_fixed_prior_is_integrated_out():
+    fit = pyro_em.fit(intercepts(lambda: dist.Gamma(2.0, 2.0), same), GROUP, COUNTS, starts=1)
+    sizes, totals = GROUP.bincount().numpy(), GROUP.bincount(COUNTS).numpy()
+    shares = (special.gammaln(totals + 1) - totals * np.log(sizes)).sum() - special.gammaln(COUNTS.numpy() + 1).sum()
+    rates = fit.params["rate"].item() * np.array([[0.99], [1], [1.01]])
+    below, at, above = shares + stats.nbinom.logpmf(totals, 2, 2 / (2 + rates * sizes)).sum(1)
+    assert fit.log_likelihood == pytest.approx(at, abs=1e-3) and at > max(below, above)
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda effect: effect[GROUP],
+        lambda effect: positive("home", 1.0) * effect[GROUP] / effect[GROUP.roll(1)],
+        lambda effect: effect[GROUP] * pyro.sample("ability", dist.LogNormal(0.0, 1.0)),
+    ],
+)
+def test_a_positive_latent_that_is_no_frailty_is_a_parameter(rate):
+    def model(counts):
+        effect = pyro.sample("effect", dist.Gamma(2.0, 2.0).expand([4]).to_event(1))
+        with pyro.plate("rows", len(counts)):
+            pyro.sample("counts", dist.Poisson(rate(effect)), obs=counts)
+
+    assert "effect" in at_start(model, COUNTS).params
+
+
 def test_nodes_are_added_where_the_posterior_is_narrow():
     model, counts = PRIORS["normal"][0], (COUNTS + 1) * 300
     fit = pyro_em.fit(model, torch.arange(4), counts[:4], init={"rate": 1000.0})

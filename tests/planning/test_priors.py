@@ -154,11 +154,18 @@ def in_a_chain(x):
         pyro.sample(f"x{t}", dist.Normal(level, 1.0), obs=x[t])
 
 
+def in_a_plain_loop(x):
+    for t in range(12):
+        shock = pyro.sample(f"u{t}" if t else "u", dist.Normal(0.0, 1.0))
+        pyro.sample(f"x{t}", dist.Normal(shock, positive("sd", 1.0)), obs=x[t])
+
+
 @pytest.mark.parametrize(
     ("model", "reason"),
     [
         (in_the_plate, "shares the plate 'rows'"),
         (in_a_chain, "chain"),
+        (in_a_plain_loop, "each turn of a loop"),
         (lambda x: observe(x, vector("u", dist.Normal(0.0, 1.0), 4)[GROUP]), "picked by a data column"),
         (lambda x: observe(x, vector("u", dist.Normal(0.0, positive("tau", 1.0))).sum()), "spread depends on 'tau'"),
         (
