@@ -9,17 +9,18 @@ from torch import Tensor
 from ..errors import IntractableError
 from ..families.gaussian import MultivariateNormal, Normal
 from ..program import Program, Site, Unit, connected, inputs_of
-from .bilinear import as_bilinear, with_latents
+from .basis import with_latents
+from .bilinear import as_bilinear
 from .closed import ClosedBlock, block_key, require_one_role
 from .drafts import Draft, draft_of, trace_entries
 from .engines import parts_of
 from .entries import Pool, Unsuitable
-from .linear import as_regression
 from .numeric import NumericBlock
 from .plan import Plan
 from .priors import Priors
+from .regression import as_regression
 from .rows import Rows
-from .sources import Arguments, Density, Reruns, Slopes, Source
+from .sources import Arguments, Density, Reruns, Slopes, Source, Traced
 from .widening import widened
 
 
@@ -109,11 +110,12 @@ def from_families(program: Program, rows: dict[Unit, Rows], reason: str, closed:
     sources: dict[Site, Source] = {}
     for unit, own in rows.items():
         for site in filter(reasons.__contains__, unit.sites):
-            sources[site] = (
-                (Slopes if program.integrals(site) else Arguments)(program, drafts[site])
-                if site in drafts
-                else Density(program, site, own.divisor(site), unit.plate)
-            )
+            if site not in drafts:
+                sources[site] = Density(program, site, own.divisor(site), unit.plate)
+            elif site in tabled and _is_wide(unit, tabled[site]):
+                sources[site] = Traced(program, replace(tabled[site], slots=drafts[site].slots), pool)
+            else:
+                sources[site] = (Slopes if program.integrals(site) else Arguments)(program, drafts[site])
     why = {name: reason for site, reason in reasons.items() for name in uses[site]}
     numeric = NumericBlock(
         {name: item for name, item in program.free.items() if name in why},
@@ -125,6 +127,13 @@ def from_families(program: Program, rows: dict[Unit, Rows], reason: str, closed:
     }
     closed_priors = _priors(program, [site for site in program.priors if site not in reasons])
     return Plan(program, program, parts_of(program, rows, terms), blocks, numeric, closed_priors, why)
+
+
+def _is_wide(unit: Unit, draft: Draft) -> bool:
+    """Whether each entry of a lone row has more Gaussian values than statistics, as under a running sum of shocks."""
+    values = max(map(len, draft.basis.values()), default=1) - 1
+    plain = not any(entries.slack for entries in draft.entries.values())
+    return unit.plate is None and not unit.timeline and plain and values > draft.width
 
 
 def _rows_for_floors(unit: Unit, site: Site, weights: Tensor | None) -> dict[str, Any]:
@@ -152,9 +161,12 @@ def _tabled(program: Program, draft: Draft, pool: Pool) -> Draft:
                 max(draft.term.shape, default=0) in slot.value.shape for slot in draft.slots.values()
             ):
                 raise problem  # the statistics at each node serve better
-            if isinstance(draft.family, Normal | MultivariateNormal) and (draft.basis or draft.matrix or on_grid):
-                return as_bilinear(program, replace(draft, term=replace(draft.term)), pool)
-            return as_regression(program, replace(draft, term=replace(draft.term)), pool)
+            if not isinstance(draft.family, Normal | MultivariateNormal):
+                raise problem
+            own = replace(draft, term=replace(draft.term))
+            if draft.basis or draft.matrix or on_grid:
+                return as_bilinear(program, own, pool)
+            return as_regression(own, pool)
         except Unsuitable:
             raise Unsuitable(f"an argument is not a table of parameters: {problem}") from None
     return own

@@ -1,11 +1,10 @@
-"""Gaussian sites whose location is linear in Gaussian latents, or whose vector location is linear in parameters.
+"""A Gaussian site as a regression on covariates that are affine in its Gaussian latents, or with a vector response.
 
-Once the operations have proved the degree, replays at zero and at each basis vector give the slopes. If those are
-linear in the parameters too, the site is a regression on covariates that are affine in the latents.
+Each slope of the location must be an entry of a parameter times a number. Replays at marked entries tell which.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,67 +13,11 @@ from torch import Tensor
 
 from ..families import MULTIPLE_REGRESSION, REGRESSION
 from ..posteriors import Term
-from ..posteriors.blocks import integral_of
-from ..program import Program, Replay, Role, Site, Unit, Value, broadcast_shape, inputs_of
-from .drafts import Draft, Slot, as_affine, padded, trace_entries
+from ..program import Program, broadcast_shape, without_repeats
+from .basis import on_basis
+from .drafts import Draft, Slot, as_affine, trace_entries
 from .entries import Entries, Pool, Unsuitable
-from .linear import MOST_COVARIATES, is_linear
-
-_FAR = 2.0**200  # so far out that an offset vanishes in the rounding, and leaves each slope exact
-
-
-def basis_of(program: Program, unit: Unit, latents: Sequence[Site]) -> dict[str, Tensor]:
-    """Values of the latents along a first dimension: all zero, and then each entry of u at `_FAR`, in every place."""
-    integrals = [integral_of(latent, unit) for latent in latents]
-    sizes = [own.size for own in integrals]
-    vectors = torch.eye(sum(sizes) + 1, dtype=torch.float64)[:, 1:].mul(_FAR).split(sizes, 1)
-    return {
-        latent.name: part.reshape(len(part), *own.local).expand(len(part), *program.value(latent.value).shape)
-        for latent, own, part in zip(latents, integrals, vectors, strict=True)
-    }
-
-
-def on_basis(
-    draft: Draft,
-    program: Program,
-    value: Value | Replay,
-    event: Sequence[int],
-    params: Mapping[str, Tensor] | None = None,
-) -> Tensor:
-    """A value's offset and slopes: (starts, *states, *shape, coordinates, 1 + the length of u)."""
-    term = draft.term
-    (found,) = program.over_states(draft.site, value if isinstance(value, Replay) else [value], params, draft.basis)
-    lead, count = 1 + len(term.scope), max(map(len, draft.basis.values()), default=1)
-    found = padded(found.double(), lead + 1, len(term.shape), event).movedim(lead, -1)
-    found = found if event else found.unsqueeze(-2)
-    if found.shape[-1] < count:
-        return torch.nn.functional.pad(found, (0, count - 1))
-    return torch.cat([found[..., :1], (found[..., 1:] - found[..., :1]) / _FAR], -1)
-
-
-def _compact(tensor: Tensor, dims: int) -> Tensor:
-    for dim in range(dims):
-        if tensor.shape[dim] > 1 and torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor)):
-            tensor = tensor.narrow(dim, 0, 1)
-    return tensor
-
-
-def with_latents(program: Program, unit: Unit, draft: Draft) -> Draft:
-    """The draft with an `Affine` term, whose only block is the site's value."""
-    site, term = draft.site, draft.term
-    integrals = program.integrals(site)
-    draft = replace(draft, basis=basis_of(program, unit, integrals))
-    assert term.columns is not None
-    lead = term.columns.dim() - 1
-    size = max(map(len, draft.basis.values())) - 1
-    columns, slopes = term.columns, term.columns.new_zeros(*[1] * lead, term.columns.shape[-1], size)
-    if site.role is Role.INTEGRATED:
-        both = on_basis(draft, program, program.value(site.value), site.distribution.event_shape)[0]
-        columns, slopes = torch.zeros_like(slopes[..., 0]), _compact(both[..., 1:], lead)
-    draft.term = as_affine(
-        term, columns=columns, slopes=(slopes,), integrals=integrals, is_prior=site.role is Role.INTEGRATED
-    )
-    return draft
+from .linear import MOST_COVARIATES, linear_location, require_few
 
 
 class _Column(NamedTuple):
@@ -85,15 +28,9 @@ class _Column(NamedTuple):
 def as_bilinear(program: Program, draft: Draft, pool: Pool) -> Draft:
     """The draft as a regression with tables of coefficients and scales, or `Unsuitable`."""
     slot, term = draft.slots["loc"], draft.term
-    if not is_linear(slot.value, pool.parameters):
-        raise Unsuitable("its location is not linear in the parameters")
+    replay, zeros = linear_location(draft, pool)
     assert term.columns is not None
     lead = term.columns.dim() - 1
-    replay = Replay([slot.value])
-    zeros = {
-        name: torch.zeros_like(pool.parameters[name].value)
-        for name in sorted(inputs_of(slot.value) & pool.parameters.keys())
-    }
 
     def at(values: Mapping[str, Tensor]) -> Tensor:
         params = {name: value[None] for name, value in {**zeros, **values}.items()}
@@ -102,31 +39,15 @@ def as_bilinear(program: Program, draft: Draft, pool: Pool) -> Draft:
     fixed = at({})
     columns: list[_Column] = []
     for name, zero in zeros.items():
-        marks = torch.arange(1, zero.numel() + 1, dtype=torch.float64)
-        marks = (
-            marks + 0.4 * torch.rand(len(marks), dtype=marks.dtype, generator=torch.Generator().manual_seed(0))
-        ).view(zero.shape)
-        for choices in _partitions(zero.shape):
-            found: list[_Column] | None = []
-            for chosen in choices:
-                own = _columns(at({name: chosen}) - fixed, at({name: chosen * marks}) - fixed, marks, term)
-                if own is None or found is None:
-                    found = None
-                    break
-                found += own
-            if found is not None:
-                break
-        else:
-            raise Unsuitable(f"its location has more than {MOST_COVARIATES} covariates")
         first = pool.source(name).start - 1
+        found = _columns_of(lambda value, name=name: at({name: value}) - fixed, zero.shape, term)  # type: ignore[misc]
         columns += [_Column(torch.where(ids > 0, ids + first, 0), values) for ids, values in found]
     columns = _merged(columns)
-    if len(columns) > MOST_COVARIATES:
-        raise Unsuitable(f"its location has more than {MOST_COVARIATES} covariates")
+    require_few(len(columns))
 
     # What the location has without any parameter is taken off the response.
-    response = term.columns - _compact(fixed[..., 0], lead) if fixed[..., 0].any() else term.columns
-    slopes = [_compact(own - fixed[..., 1:], lead) for own in getattr(term, "slopes", ())]
+    response = term.columns - without_repeats(fixed[..., 0], lead) if fixed[..., 0].any() else term.columns
+    slopes = [without_repeats(own - fixed[..., 1:], lead) for own in getattr(term, "slopes", ())]
     draft = replace(draft, term=as_affine(term, columns=response, slopes=tuple(slopes)))
     draft.slots = draft.slots | {
         "loc": Slot(torch.zeros(slot.event_shape, dtype=torch.float64), slot.event_shape, (), "")
@@ -143,11 +64,27 @@ def as_bilinear(program: Program, draft: Draft, pool: Pool) -> Draft:
     else:
         coef = coef.flatten(-2)
     dims = both.dim() - 2
-    slopes = [_compact(both[..., 1:], dims), *term.slopes] if term.slopes else []
-    term = replace(term, covariates=_compact(both[..., 0], dims), slopes=tuple(slopes))
+    slopes = [without_repeats(both[..., 1:], dims), *term.slopes] if term.slopes else []
+    term = replace(term, covariates=without_repeats(both[..., 0], dims), slopes=tuple(slopes))
     scale = {name: entries for name, entries in draft.entries.items() if name != "loc"}
     family = MULTIPLE_REGRESSION if "tril" in scale else REGRESSION
     return replace(draft, family=family, term=term.simplified(), entries={"coef": Entries(coef), **scale})
+
+
+def _columns_of(slopes_at: Callable[[Tensor], Tensor], shape: torch.Size, term: Term) -> list[_Column]:
+    """The covariates of one parameter, with its entries counted from 1."""
+    marks = torch.arange(1, shape.numel() + 1, dtype=torch.float64)
+    marks += 0.4 * torch.rand(len(marks), dtype=marks.dtype, generator=torch.Generator().manual_seed(0))
+    marks = marks.view(shape)
+    for choices in _partitions(shape):
+        found: list[_Column] = []
+        for chosen in choices:
+            if (own := _columns(slopes_at(chosen), slopes_at(chosen * marks), marks, term)) is None:
+                break
+            found += own
+        else:
+            return found
+    raise Unsuitable(f"its location has more than {MOST_COVARIATES} covariates")
 
 
 def _partitions(shape: Sequence[int]) -> Iterator[Iterator[Tensor]]:
@@ -168,7 +105,7 @@ def _columns(values: Tensor, marked: Tensor, marks: Tensor, term: Term) -> list[
     expected = values * torch.cat([marks.new_zeros(1), marks.flatten()])[ids]
     if not ((marked - expected).abs() <= 1e-9 * marked.abs() + 1e-13 * marked.abs().max()).all():
         return None
-    lead, found = len(term.scope), []
+    lead, found = len(term.scope), list[_Column]()
     for side in used.flatten(0, -2).any(0).nonzero()[:, 0].tolist():
         own, numbers = ids[..., side], values[..., side]
         for axis in term.axes:  # where a covariate is 0, any coefficient will do
@@ -182,10 +119,13 @@ def _columns(values: Tensor, marked: Tensor, marks: Tensor, term: Term) -> list[
             )
         unit = torch.eye(values.shape[-1], dtype=values.dtype)[side]
         if numbers.shape[-1] == 1:
-            found.append(_Column(_compact(own, own.dim() - 1), numbers * unit))
+            # The shocks of a running sum all have one coefficient, and would fill the memory if kept apart.
+            found[-1:] = _merged([*found[-1:], _Column(without_repeats(own, own.dim() - 1), numbers * unit)])
         else:  # each coordinate has a covariate of its own
             for coordinate, choice in enumerate(torch.eye(numbers.shape[-1], dtype=torch.long)):
-                found.append(_Column(_compact(own * choice, own.dim() - 1), numbers[..., coordinate, None] * unit))
+                found.append(
+                    _Column(without_repeats(own * choice, own.dim() - 1), numbers[..., coordinate, None] * unit)
+                )
     longest = max(term.axes, key=term.shape.__getitem__, default=None)
     if longest is None or not any(column.ids.shape[lead + longest] > 1 for column in found):
         return found

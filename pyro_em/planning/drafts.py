@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import pyro.distributions as dist
 import torch
 from torch import Tensor
 
@@ -14,11 +15,13 @@ from ..families.forms import IMPOSSIBLE
 from ..families.maps import Chain
 from ..posteriors import Term
 from ..posteriors.affine import Affine
-from ..program import Node, Plate, Program, Role, Site, Value, inputs_of
+from ..program import Node, Plate, Program, Role, Site, Value, inputs_of, without_repeats
 from ..program.sites import JOINT_NORMALS
 from ..program.validation import first_row
 from .entries import Entries, Pool, Tracer, Unsuitable
 from .repeats import on_distinct_rows
+
+_CATEGORICAL = family_of(dist.Categorical(torch.ones(1)))
 
 
 class Slot(NamedTuple):
@@ -41,7 +44,7 @@ class Draft:
     plate: Plate | None = None  # of the rows
     row_weights: Tensor | None = None
     row_place: Tensor | None = None  # if `entries` has only the distinct rows: each row's place among them
-    basis: dict[str, Tensor] = field(default_factory=dict)  # of its Gaussian latents; see `bilinear.basis_of`
+    basis: dict[str, Tensor] = field(default_factory=dict)  # of its Gaussian latents; see `basis.basis_of`
     entries: dict[str, Entries] = field(default_factory=dict)  # of shape (*states, *shape, *event), where 1 broadcasts
 
     @property
@@ -73,7 +76,9 @@ def padded(tensor: Tensor, lead: int, rank: int, event_shape: Sequence[int] = ()
 
 def draft_of(program: Program, site: Site, outer: Tensor | float) -> Draft | None:
     """The site as a family's statistics, or None if it has none or its data depends on parameters."""
-    family = family_of(site.distribution)
+    # A subclass that keeps the `log_prob`, as OrderedLogistic does, only computes the probabilities.
+    listed = type(site.distribution).log_prob is dist.Categorical.log_prob
+    family = _CATEGORICAL if listed else family_of(site.distribution)
     if family is None:
         return None
     masks = () if site.role is not Role.OBSERVED else tuple(mask for mask in (site.mask, site.seen) if mask is not None)
@@ -184,20 +189,11 @@ def trace_entries(draft: Draft, pool: Pool) -> None:
     found = {}
     for (name, slot), value in zip(draft.slots.items(), values, strict=True):
         entries = tracer.trace(value, slot.chain)
-        ids = _without_repeats(
-            padded(entries.ids, len(term.scope), len(term.shape), slot.event_shape), len(slot.event_shape)
-        )
-        found[name] = Entries(ids, entries.normalised, entries.slack)
+        ids = padded(entries.ids, len(term.scope), len(term.shape), slot.event_shape)
+        found[name] = replace(entries, ids=without_repeats(ids, len(term.scope) + len(term.shape)))
     draft.entries = found
     if draft.matrix and _is_diagonal(found["tril"].ids):
         _as_independent_normals(draft, pool)
-
-
-def _without_repeats(ids: Tensor, event_dim: int) -> Tensor:
-    for dim in range(ids.dim() - event_dim):
-        if ids.shape[dim] > 1 and torch.equal(ids, ids.narrow(dim, 0, 1).expand_as(ids)):
-            ids = ids.narrow(dim, 0, 1)
-    return ids
 
 
 def _is_diagonal(ids: Tensor) -> bool:

@@ -116,6 +116,16 @@ class Pool:
             result = torch.where(source.holds(ids), ids + (new.start - source.start), result)
         return result
 
+    def values(self, ids: Tensor, params: Mapping[str, Tensor]) -> Tensor:
+        """What the numbers stand for, at parameters that have a first dimension of starts."""
+        result = torch.zeros(max(map(len, params.values()), default=1), *ids.shape, dtype=torch.float64)
+        for source in self.used(ids):
+            held = source.holds(ids)
+            own = source.constants if source.parameter is None else params[source.parameter]
+            assert own is not None
+            result[:, held] = maps.forward(source.chain, own.reshape(-1, source.size)[:, ids[held] - source.start])
+        return result
+
     def bare(self, ids: Tensor) -> Tensor:
         """The numbers of the parameters' entries whatever their maps, with 0 for every constant."""
         result = torch.zeros_like(ids)

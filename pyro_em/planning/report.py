@@ -3,10 +3,11 @@
 from ..program import Program, Role, Site
 from ..program.recording import LONG_LOOP, LOOP_ADVICE
 from .newton import MOST_FOR_NEWTON
-from .plan import Plan
+from .plan import Part, Plan
 from .sources import Arguments, Reruns
 
 _MOST_LINES = 40
+_MOST_TOGETHER = 16
 
 
 class Explanation(str):
@@ -26,6 +27,11 @@ def describe(program: Program, plan: Plan | None, refusal: str = "") -> Explanat
         if any(isinstance(source, Reruns) for source in plan.numeric.sources):
             reason = next(iter(plan.reasons.values()), "it branches")
             lines.append(f"Slow: the model itself is run for every state, because {reason}")
+        if any(map(_is_tangled, plan.parts)):
+            lines.append(
+                "Slow: a loop's latents are solved together, and not as a chain. In place of a running sum of shocks, "
+                "draw each state from the last one: `x = pyro.sample(name, Normal(x, sd))`."
+            )
     if sum(site.in_markov for site in program.sites) > LONG_LOOP // 10:
         lines.append(f"Slow: {LOOP_ADVICE}")
     sites = _site_lines(program, plan)
@@ -43,6 +49,11 @@ def columns(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*shown, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in shown]
     return lines + [f"... and {len(rows) - len(shown)} more"] * (len(rows) > len(shown))
+
+
+def _is_tangled(part: Part) -> bool:
+    """Whether many continuous latents of a loop meet in one site."""
+    return not part.unit.timeline and any(len(term.integrals) > _MOST_TOGETHER for term in part.engine.terms)
 
 
 def _role(program: Program, site: Site) -> str:

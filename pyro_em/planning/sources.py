@@ -17,8 +17,9 @@ from ..posteriors.affine import Affine
 from ..posteriors.schedule import MOST_ENTRIES
 from ..program import Node, Plate, Program, Replay, Role, Site, ancestors, broadcast_shape
 from ..program.sites import base_constraint, support_of
-from .bilinear import on_basis
+from .basis import on_basis
 from .drafts import Draft, Slot, bare_term, padded
+from .entries import Pool
 from .floors import floor_factor, sample_of, spread_and_floor
 from .priors import log_prior_of
 
@@ -113,6 +114,21 @@ class Slopes(Arguments):
         slopes = -form.root @ tables["slopes"]
         root = torch.cat([slopes, form.root.expand(*slopes.shape[:-1], -1)], -1)
         return {self.cells: form._replace(root=root)}, _largest(sharpness)
+
+
+class Traced(Arguments):
+    """A site with the tables and statistics of a closed form, whose parameters' constraints or priors rule that out."""
+
+    def __init__(self, program: Program, draft: Draft, pool: Pool) -> None:
+        self._pool = pool
+        super().__init__(program, draft)
+        floor = self.cells.floor
+        assert floor is not None
+        self.cells.floor = torch.nn.functional.pad(floor, (draft.width - floor.shape[-1], 0))  # covariates have none
+
+    def _tables(self, params: Params) -> dict[str, Tensor]:
+        tables = {name: self._pool.values(entries.ids, params) for name, entries in self.draft.entries.items()}
+        return tables | {"tril": MATRICES[self.draft.matrix][0](tables["tril"])} if "tril" in tables else tables
 
 
 def _density_term(site: Site, scope: tuple[Site, ...], shape: tuple[int, ...]) -> Term:

@@ -8,7 +8,7 @@ from .rolling import rolled
 from .run import Call, Reading
 from .scope import default_dtype, isolated
 from .sites import MOST_STATES, Parameter, Plate, Role, Site
-from .tape import broadcast_shape, compact
+from .tape import broadcast_shape, compact, without_repeats
 from .timeline import Strand, Timeline, Variable
 
 __all__ = [
@@ -37,4 +37,5 @@ __all__ = [
     "isolated",
     "record",
     "rolled",
+    "without_repeats",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,6 +98,19 @@ def name_of(function: Callable) -> str:
 def is_in_place(name: str) -> bool:
     """Whether the operation writes into its first argument."""
     return name in ("setitem", "iand", "ior") or (name.endswith("_") and name not in ESCAPES)
+
+
+def untouched(index: Any, rank: int) -> int:
+    """How many first dimensions an index of integers and slices takes whole; 0 for any other index."""
+    items = index if type(index) is tuple else (index,)
+    if not all(item is ... or type(item) in (int, slice) for item in items):
+        return 0
+    count = 0
+    for item in items:
+        if item is not ... and item != slice(None):
+            break
+        count += rank - len(items) + 1 if item is ... else 1
+    return count
 
 
 def core_ranks(name: str, args: tuple, kwargs: dict, tensors: list[Tensor]) -> dict[int, int] | None:

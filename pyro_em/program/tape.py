@@ -27,6 +27,14 @@ def compact(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None) if stride else slice(1) for stride in strides)]
 
 
+def without_repeats(tensor: Tensor, dims: int) -> Tensor:
+    """A view with size 1 along each of the first `dims` dimensions where the values are all the same."""
+    for dim in range(dims):
+        if tensor.shape[dim] > 1 and torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor)):
+            tensor = tensor.narrow(dim, 0, 1)
+    return tensor
+
+
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:
     """As `torch.broadcast_shapes`, which is slow and imports SymPy. Shapes that clash raise `ValueError`."""
     result = [1] * max(map(len, shapes), default=0)
@@ -152,7 +160,11 @@ class Tape(Casting):
     def _write(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         """Turn a write into a new value, which takes the place of the target."""
         target = args[0]
-        before = target.clone() if id(target) not in self._nodes else self.bind(target.detach(), self.value(target))
+        if id(target) in self._nodes:
+            before = self.bind(target.detach(), self.value(target))
+        else:  # a blank that is filled column by column need not differ by row
+            lead = operations.untouched(args[1], target.dim()) if name == "setitem" else 0
+            before = without_repeats(target, lead).clone().expand(target.shape)
         if name == "setitem":
             pure: Callable | None = _assigned
         elif name in ("copy_", "fill_"):
@@ -178,6 +190,8 @@ class Tape(Casting):
             return self._look_up(func, args[0], args[1] if type(args[1]) is tuple else (args[1],))
         if name in operations.VIEWS and id(first) in self._nodes:
             return self._view(name, func, args, kwargs)
+        if name == "assign":
+            return self._assign(*args)
         cores = operations.core_ranks(name, args, kwargs, tensors)
         if cores is None:
             return None
@@ -190,7 +204,7 @@ class Tape(Casting):
         """Run an operation without the repeats of its operands, except those in their last `cores[id]` dimensions."""
         items = {id(item): item for item in operands_of(args, kwargs) if id(item) in cores}
         leads = {key: self.value(item).shape[: item.dim() - cores[key]] for key, item in items.items()}
-        if name in operations.JOINS:  # they do not broadcast
+        if name in operations.JOINS or name == "assign":  # they do not broadcast
             leads = dict.fromkeys(leads, broadcast_shape(*leads.values()))
         shapes = {key: (*lead, *items[key].shape[len(lead) :]) for key, lead in leads.items()}
 
@@ -203,6 +217,17 @@ class Tape(Casting):
         small_args, small_kwargs = map_operands(small, args, kwargs)
         result = func(*small_args, **small_kwargs)
         return result, Node(name, result.shape, func, *map_operands(symbol, args, kwargs))
+
+    def _assign(self, target: Tensor, index: Any, value: Any) -> Tensor | None:
+        """`target[index] = value`, once for all the repeats in the first dimensions, which the index takes whole."""
+        if not (lead := operations.untouched(index, target.dim())):
+            return None
+        cores = {id(target): target.dim() - lead}
+        if isinstance(value, Tensor):
+            value = self._broadcast(value, value.expand(target[index].shape))
+            cores[id(value)] = value.dim() - lead
+        result, node = self._run_small("assign", _assigned, (target, index, value), {}, cores)
+        return self.bind(result.expand(target.shape), node)
 
     def _look_up(self, func: Callable, table: Tensor, index: tuple) -> Tensor | None:
         """`table[index]`, where some of the index are tensors of integers."""

@@ -204,6 +204,12 @@ def summed_steps(y):
     pyro.sample("y", dist.Normal(steps.cumsum(0), positive("noise", 0.8)).to_event(1), obs=y)
 
 
+def summed_shocks(y):
+    shocks = pyro.sample("shocks", dist.Normal(torch.zeros(len(y)), 1.0).to_event(1))
+    level = real("start", 0.2) + (positive("drift", 0.5) * shocks).cumsum(0)
+    pyro.sample("y", dist.Normal(level, positive("noise", 0.8)).to_event(1), obs=y)
+
+
 def hidden(diagonal):
     def model(y):
         def spread(name, size):
@@ -267,6 +273,7 @@ CLOSED = {
     "summed steps": (summed_steps, X[:8, 0]),
 }
 NUMERIC = {
+    "summed shocks": (summed_shocks, X[:8, 0]),
     "non-centred effects": (mixed("non-centred"), *LONG),
     "positive loadings": (factors(lambda z: z @ matrix("loadings", 2, 3).exp()), X),
     "damped trend": (trend, X[:6, 0]),

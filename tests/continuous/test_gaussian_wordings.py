@@ -68,6 +68,27 @@ def test_one_draw_of_the_guide_gives_the_likelihood(name):
     assert -pyro.infer.Trace_ELBO().loss(fit.model, fit.guide, *args) == pytest.approx(fit.log_likelihood, abs=1e-8)
 
 
+def test_scaled_shocks_are_fitted_on_statistics_however_far_the_level_is():
+    model, y = MODELS["summed shocks"]
+    assert "weighted rows" not in pyro_em.explain(model, y)
+    near, far = (
+        pyro_em.fit(model, y + level, init={"start": level}, starts=1, accelerate=False, max_steps=3, tol=0)
+        for level in (0.0, 1e7)
+    )
+    assert far.log_likelihood == pytest.approx(near.log_likelihood, abs=1e-4) and "collapse" not in far.status
+
+
+def test_a_loop_that_sums_shocks_is_told_the_quick_wording():
+    def walk(y, summed):
+        level = 0.0
+        for t in range(len(y)):
+            drawn = pyro.sample(f"x_{t}", pyro.distributions.Normal(0.0 if summed else level, 1.0))
+            level = level + drawn if summed else drawn
+            pyro.sample(f"y_{t}", pyro.distributions.Normal(level, 1.0), obs=y[t])
+
+    assert ["Slow" in pyro_em.explain(walk, torch.zeros(24), summed) for summed in (True, False)] == [True, False]
+
+
 @pytest.mark.parametrize("name", ["factors", "analysers"])
 def test_the_guide_takes_vectorised_particles(name):
     model, *args = MODELS[name]
