@@ -36,6 +36,10 @@ def times(matrix: Tensor, vector: Tensor) -> Tensor:
     """A matrix-vector product that broadcasts without copying the matrices."""
     if matrix.shape[-1] == 1:
         return matrix[..., 0] * vector
+    if matrix.numel() * vector.numel() < 2**11:  # `einsum` takes longer to begin than this takes in all
+        return (matrix * vector.unsqueeze(-2)).sum(-1)
+    if matrix.dim() == vector.dim() + 1 > 3 and matrix.shape[1:-2].numel() == 1:
+        return (vector.flatten(1, -2) @ matrix.flatten(1, -2).mT).unflatten(1, vector.shape[1:-1])
     return torch.einsum("...ij,...j->...i", matrix, vector)
 
 

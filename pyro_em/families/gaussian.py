@@ -125,7 +125,7 @@ def _rows_like(statistics: Moments) -> Tensor:
 
 
 def _residual(coef: Tensor) -> Tensor:
-    return torch.nn.functional.pad(-coef, (0, 1), value=1.0)
+    return torch.cat([-coef, coef.new_ones(*coef.shape[:-1], 1)], -1)
 
 
 def square_root(scatter: Tensor) -> Tensor:

@@ -189,7 +189,7 @@ def _closed_blocks(
         alike: dict[tuple, list[Draft]] = {}
         for site, draft in tabled.items():
             if site not in reasons:
-                alike.setdefault(block_key(draft), []).append(draft)
+                alike.setdefault(block_key(draft, pool), []).append(draft)
         try:
             blocks = [ClosedBlock(drafts, pool, priors) for drafts in alike.values()]
             require_one_role(blocks, pool, priors)

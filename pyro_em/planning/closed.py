@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..families import Form, Layout, Tables
+from ..families import Form, Layout, Statistics, Tables
 from ..posteriors import Cells
+from ..posteriors.affine import Affine
 from ..program import broadcast_shape
 from .drafts import Draft
 from .entries import Pool, Unsuitable
@@ -16,13 +17,14 @@ from .floors import floor_factor, spread_and_floor, statistics_sample
 from .links import Link, distinct, row_keys
 
 
-def block_key(draft: Draft) -> tuple:
+def block_key(draft: Draft, pool: Pool) -> tuple:
     """Drafts with the same key share a block, which spares a step the cost of many small operations."""
     lead = len(draft.term.scope) + len(draft.term.shape)
     return (
         draft.family,
         draft.matrix,
         floor_factor(draft.term),
+        isinstance(draft.term, Affine) and not any(pool.bare(entries.ids).any() for entries in draft.entries.values()),
         *(entries.ids.shape[lead:] for entries in draft.entries.values()),
     )
 
@@ -50,6 +52,7 @@ class ClosedBlock:
             )
             for name, part in listed.items()
         }
+        self.cells.constant = not any(link.runs for link in self.links.values())
         self.sizes = [math.prod(link.shape) for link in self.links.values()]
         alternate = self._location_depends_on_scale()
         self.units: Tables = {}
@@ -115,6 +118,10 @@ class ClosedBlock:
     def tables(self, parts: Sequence[Tensor]) -> dict[str, Tensor]:
         """The tables, from their flat pieces of the fit's state."""
         return {name: part.view(-1, *link.shape) for (name, link), part in zip(self.links.items(), parts, strict=True)}
+
+    def estimate(self, statistics: Statistics, tables: Tables) -> Tables:
+        """The M-step."""
+        return tables if self.cells.constant else self.family.estimate(statistics, tables, self.layout)
 
     def sharpness(self, tables: Tables, form: Form) -> Tensor | None:
         """For each cell whose spread is fitted, a number that is 1 at the floor: shape (starts, cells)."""

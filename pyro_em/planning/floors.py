@@ -16,7 +16,7 @@ from ..posteriors import Term
 from ..posteriors.affine import Affine
 from ..program import Plate, compact
 
-_SAMPLE = 2048
+_SAMPLE, _MOST_ENTRIES = 2048, 2**18
 
 
 def sample_step(rows: int, most: int = _SAMPLE) -> int:
@@ -96,10 +96,13 @@ def statistics_sample(
     if not isinstance(term, Affine):
         return sample_of(term, term.columns, term.cell.shape, plate, weights)
     samples = [sample_of(term, block, term.cell.shape, plate, weights) for block in term.blocks]
-    values = torch.cat([sample[0] for sample in samples], -1)
+    # Beside Gaussian latents only the spread matters, and a few rows tell it.
+    step = math.ceil(sum(sample[0].numel() for sample in samples) / _MOST_ENTRIES) if term.integrals else 1
+    rows = slice(None, None, min(step, _SAMPLE // 128) if len(samples[0][0]) > _SAMPLE // 2 else 1)
+    values = torch.cat([sample[0][rows] for sample in samples], -1)
     if term.integrals:
         sizes = torch.cat([slope.square().sum(-1).reshape(-1, slope.shape[-2]).mean(0) for slope in term.slopes]).sqrt()
         values = values + sizes * torch.randn(
             values.shape, dtype=values.dtype, generator=torch.Generator().manual_seed(0)
         )
-    return values, *samples[0][1:]
+    return values, samples[0][1][rows], samples[0][2]

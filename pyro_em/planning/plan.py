@@ -179,7 +179,7 @@ class Plan:
         """The M-step: the new θ, and the numeric block's gain. `lanes` names the starts from call to call."""
         tables, free = self.split(theta)
         blocks = zip(self.blocks, tables, strict=True)
-        estimates = [block.family.estimate(statistics[block.cells], some, block.layout) for block, some in blocks]
+        estimates = [block.estimate(statistics[block.cells], some) for block, some in blocks]
         free, gain = self.numeric.maximise(free, statistics, thorough, lanes) if free.shape[1] else (free, 0.0)
         return self._join(estimates, free), gain
 

@@ -29,6 +29,8 @@ class Resolved(NamedTuple):
 
     def log_density(self, u: Tensor | None) -> Tensor:
         residual = self.residual if u is None or self.gradient is None else self.residual + times(self.gradient, u)
+        if residual.shape[-1] == 1:
+            return torch.addcmul(self.constant, residual[..., 0], residual[..., 0], value=-0.5)
         return self.constant - 0.5 * residual.square().sum(-1)
 
 
@@ -56,14 +58,11 @@ class Affine(Term):
     def full(self) -> tuple[int, ...]:
         return (*(int(latent.num_states) for latent in self.scope), *self.shape)
 
-    @property
+    @cached_property
     def weights(self) -> Tensor:
         """`weight`, as numbers with a dimension of starts."""
-        return torch.ones((1,) * (1 + len(self.full)), dtype=torch.float64) if self.weight is None else self._weights
-
-    @cached_property
-    def _weights(self) -> Tensor:
-        assert self.weight is not None
+        if self.weight is None:
+            return torch.ones((1,) * (1 + len(self.full)), dtype=torch.float64)
         return self.weight[None].double()
 
     @property
@@ -71,6 +70,16 @@ class Affine(Term):
         """The shape over which the cells vary."""
         assert self.cells is not None
         return self.cells.shape if self.cell is None else tuple(self.cell.shape)
+
+    @cached_property
+    def _moving(self) -> list[int]:
+        """The blocks that depend on u, or on gaps that do."""
+        gappy = len(self.slopes) - 1 if self.missing is not None else None
+        return [block for block, slope in enumerate(self.slopes) if block == gappy or slope.any()] or [0][: len(self.slopes)]
+
+    @cached_property
+    def _summer(self) -> Summer:
+        return Summer(self.full, self.kept)
 
     @cached_property
     def _gaps(self) -> Gaps | None:
@@ -95,7 +104,8 @@ class Affine(Term):
                 blocks[-1] + torch.randn(shape, dtype=torch.float64, generator=noise) / roots[-1].norm(dim=-2).mean()
             )
         residual = sum(map(times, roots, blocks), -form.target)
-        gradient = sum(map(_product, roots[1:], slopes[1:]), _product(roots[0], slopes[0])) if slopes else None
+        products = [_product(roots[block], slopes[block]) for block in self._moving]
+        gradient = sum(products[1:], products[0]) if slopes else None
         if self._gaps is None:
             return Resolved(form.constant, residual, gradient, blocks, slopes, None)
         sides = [residual[..., None], *([] if gradient is None else [gradient])]
@@ -110,14 +120,16 @@ class Affine(Term):
 
     def moments(self, resolved: Resolved, weights: Tensor, mean: Tensor | None, covariance: Tensor | None) -> Part:
         """The statistics, given each entry's weight and the posterior moments of its u."""
+        assert self.cells is not None
+        if self.cells.constant:
+            return self.cells.nothing(max(len(weights), len(resolved.residual), 1 if mean is None else len(mean)))
         blocks, slopes = resolved.blocks, None
         weights = weights if self.weight is None else weights * self.weight
         if mean is not None:
-            moving = zip(blocks, resolved.slopes, strict=True)
-            blocks = [block + times(slope, mean) if slope.any() else block for block, slope in moving]
+            blocks = [own + times(resolved.slopes[n], mean) if n in self._moving else own for n, own in enumerate(blocks)]
             lead = broadcast_shape(*(slope.shape[:-2] for slope in resolved.slopes))
             slopes = torch.cat([slope.expand(*lead, -1, -1) for slope in resolved.slopes], -2)
-        found = Summer(self.full, self.kept).moments(weights, blocks, slopes, covariance)
+        found = self._summer.moments(weights, blocks, slopes, covariance)
         if self._gaps is not None and resolved.filled is not None:
             before = self.width - self._gaps.size
             extra = torch.nn.functional.pad(self._gaps.scatter(resolved.filled, weights), (before, 0, before, 0))
@@ -161,4 +173,6 @@ class Affine(Term):
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    return left * right if left.shape[-1] == 1 else torch.einsum("...ij,...jk->...ik", left, right)
+    if left.shape[-1] == 1:
+        return left * right
+    return left @ right if left.numel() * right.numel() < 2**14 else torch.einsum("...ij,...jk->...ik", left, right)

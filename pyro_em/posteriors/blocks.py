@@ -82,6 +82,7 @@ class Blocks:
             self._slots[term] = torch.cat(
                 [self.index[latent][at] for latent, at in zip(term.integrals, own, strict=True)], -1
             )
+        self._summers = {term: self._summer(term) for term in sites}
 
     @staticmethod
     def _blocks(
@@ -133,7 +134,7 @@ class Blocks:
     def information(self, term: Affine, resolved: Resolved) -> tuple[Tensor, Tensor]:
         """The term's part of the precision (starts, *states, blocks or 1, size, size), and of precision · mean."""
         assert resolved.gradient is not None
-        summer, slots, size = self._summer(term), self._slots[term], self.size
+        summer, slots, size = self._summers[term], self._slots[term], self.size
         matrix = self._flat(term, summer.products(term.weights, resolved.gradient, resolved.gradient), 2)
         vector = self._flat(
             term, -summer.products(term.weights, resolved.gradient, resolved.residual[..., None])[..., 0], 1
@@ -150,7 +151,7 @@ class Blocks:
 
     def by_block(self, term: Affine, entries: Tensor) -> Tensor:
         """Sum a number for each entry, to (starts, *states, blocks)."""
-        sums = self._flat(term, self._summer(term).total(entries, entries.new_ones((1,) * entries.dim())), 0)
+        sums = self._flat(term, self._summers[term].sum(entries), 0)
         if self.aligned:
             return sums
         return sums.new_zeros(*sums.shape[:-1], self.count).index_add_(

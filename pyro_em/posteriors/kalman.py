@@ -2,15 +2,15 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels import kalman
+from ..kernels import kalman, threads
 from ..program import Plate, Site, Timeline
 from .affine import Affine, Resolved
 from .blocks import integral_of
@@ -18,9 +18,12 @@ from .elimination import with_infinity
 from .guesses import guessed, principal
 from .slots import Slots, Timed
 from .smoothed import Smoothed
-from .terms import KERNEL_SECONDS, Factor, Forms, Sums, Term
+from .terms import KERNEL_SECONDS, Factor, Forms, Part, Sums, Term
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+_WORK_FOR_A_THREAD = 100_000
+Spreads = tuple[Tensor, Tensor]
+Result = TypeVar("Result")
 
 
 class Filtered(NamedTuple):
@@ -33,35 +36,44 @@ class Filtered(NamedTuple):
 
 
 class _Laid:
-    """A term's entries, as items of the steps."""
+    """A term's entries, as items of the steps. `weights` has one for each step, unless they are all 1."""
 
-    def __init__(self, slots: Slots, timed: Timed) -> None:
+    def __init__(self, slots: Slots, timed: Timed, weights: Tensor | None) -> None:
         self.term, self.axes = timed.term, timed.axes
         self.extent = [self.term.shape[axis] for axis in timed.axes]
         self.others = [size for axis, size in enumerate(self.term.shape) if axis not in timed.axes]
         columns, count = slots.columns(timed, self.extent, slots.slots), math.prod(self.extent)
         self.present = columns < count
+        self.everywhere = bool(self.present.all())
         self.columns = None if torch.equal(columns, torch.arange(count)) else columns * self.present
         self.steps = torch.full((count + 1,), -1).index_copy_(0, columns, torch.arange(len(columns)))[:count]
-        sizes = [size if axis in timed.axes else 1 for axis, size in enumerate(self.term.shape)]
-        order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
-        self.kept = (self.steps >= 0).view(self.extent).permute(order).reshape(sizes)
+        self._own, self._front = [1 + axis for axis in self.axes], list(range(1, 1 + len(self.axes)))
+
+        by_step = self.present.double() if weights is None else self.present * weights
+        self.shares = (by_step / by_step.sum().clamp(min=1e-300)).numpy()
+        self.weights = self.by_entry(by_step.new_ones(1, 1))
+        if weights is not None or not (self.steps >= 0).all():
+            sizes = [size if axis in timed.axes else 1 for axis, size in enumerate(self.term.shape)]
+            order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
+            kept = (self.steps >= 0).view(self.extent).permute(order).reshape(sizes)
+            self.weights = self.by_entry(by_step[None]) * kept
 
     def by_step(self, tensor: Tensor, own: int) -> Tensor:
         """From (starts, *shape, *own) to (starts, steps or 1, items, *own)."""
-        tensor = tensor.movedim([1 + axis for axis in self.axes], list(range(1, 1 + len(self.axes))))
-        varies, tail = max(tensor.shape[1 : 1 + len(self.axes)]) > 1, tensor.shape[tensor.dim() - own :]
-        tensor = tensor.expand(len(tensor), *(self.extent if varies else [1] * len(self.axes)), *self.others, *tail)
-        tensor = tensor.reshape(len(tensor), -1, math.prod(self.others), *tail)
+        tensor = tensor if self._own == self._front else tensor.movedim(self._own, self._front)
+        shape = tensor.shape
+        varies, tail = max(shape[1 : 1 + len(self.axes)]) > 1, shape[len(shape) - own :]
+        tensor = tensor.expand(shape[0], *(self.extent if varies else [1] * len(self.axes)), *self.others, *tail)
+        tensor = tensor.reshape(shape[0], -1, math.prod(self.others), *tail)
         return tensor.index_select(1, self.columns) if varies and self.columns is not None else tensor
 
     def by_entry(self, values: Tensor) -> Tensor:
         """From (starts, steps or 1, *own) to (starts, *shape, *own). A step that is left out gets some other's."""
-        if values.shape[1] > 1 and self.columns is not None:
+        starts, steps, *tail = values.shape
+        if steps > 1 and self.columns is not None:
             values = values.index_select(1, self.steps.clamp(min=0))
-        extent = self.extent if values.shape[1] > 1 else [1] * len(self.axes)
-        values = values.reshape(len(values), *extent, *[1] * len(self.others), *values.shape[2:])
-        return values.movedim(list(range(1, 1 + len(self.axes))), [1 + axis for axis in self.axes])
+        values = values.reshape(starts, *(self.extent if steps > 1 else [1] * len(self.axes)), *[1] * len(self.others), *tail)
+        return values if self._own == self._front else values.movedim(self._front, self._own)
 
 
 class Kalman(Slots):
@@ -89,7 +101,9 @@ class Kalman(Slots):
             zip((*leaving, *staying), torch.arange(self.size).split(sizes), strict=True)
         )
         self.carry = torch.cat([torch.arange(0), *(self.dims[older] for older in staying.values())]).numpy()
-        self.laid = [_Laid(self, each) for each in timed]
+        by_step = None if self.weights is None else self.weights.repeat_interleave(self.ends)
+        self._mean_weight = 1.0 if by_step is None else float(by_step.mean())
+        self.laid = [_Laid(self, each, by_step) for each in timed]
         self.affine = {
             laid: torch.cat([self.dims[lag] for lag in laid.term.integrals])
             for laid in self.laid
@@ -104,10 +118,10 @@ class Kalman(Slots):
             assert isinstance(term, Affine) and term.columns is not None
             own = laid.by_step(term.weights, 0)[0] * laid.present[:, None]
             weights_by_line.append(own.repeat_interleave(term.columns.shape[-1], 1))
-        self.unit_lines = torch.eye(self.size, dtype=torch.float64)[self.unused.any(0)]
+        self.unit_lines = np.eye(self.size)[self.unused.any(0).numpy()]
         self.scales = torch.cat([*weights_by_line, self.unused[:, self.unused.any(0)].double()], 1).sqrt().numpy()
         self.repeats = np.append(False, (self.scales[1:] == self.scales[:-1]).all(1)) & ~firsts.numpy()
-        self.constants = _HALF_LOG_2PI * (self.size - len(self.carry) * ~firsts - self.unused.sum(1)).double()
+        self.constants = _HALF_LOG_2PI * (self.size - len(self.carry) * ~firsts - self.unused.sum(1)).double().numpy()
 
     def _unused(self, firsts: Tensor) -> Tensor:
         """For each step, the entries that come into the window but are no latent's. They get a standard prior."""
@@ -138,40 +152,39 @@ class Kalman(Slots):
     def forward(self, forms: Forms) -> tuple[list[Resolved], list[Filtered]]:
         """Filter, for each start."""
         resolved = [laid.term.resolve(forms, self.noise) for laid in self.affine]  # type: ignore[attr-defined]
-        constants, steps = self.constants[None], len(self.slots)
-        found = dict(zip(self.affine, resolved, strict=True))
+        found, steps = dict(zip(self.affine, resolved, strict=True)), len(self.slots)
+        constants = self.constants[None]
         for laid in self.laid:
-            own = laid.term.weighted(found[laid].constant) if laid in found else laid.term.entries(forms)  # type: ignore[attr-defined]
-            constants = constants + torch.where(laid.present, laid.by_step(own, 0).sum(2), 0)
-        gradients = [laid.by_step(own.gradient, 2).flatten(2, 3) for laid, own in found.items()]
+            entries = laid.term.weighted(found[laid].constant) if laid in found else laid.term.entries(forms)  # type: ignore[attr-defined]
+            sums = laid.by_step(entries, 0).numpy().sum(2)
+            constants = constants + (sums if laid.everywhere else np.where(laid.present.numpy(), sums, 0))
+        gradients = [laid.by_step(own.gradient, 2).flatten(2, 3).numpy() for laid, own in found.items()]
         starts = max(len(constants), *(len(own.residual) for own in resolved))
-        slopes = torch.zeros(
-            starts, max(own.shape[1] for own in gradients), *self.scales.shape[1:], self.size, dtype=torch.float64
-        )
-        residuals, first = slopes.new_zeros(starts, *self.scales.shape), 0
+        slopes = np.zeros((starts, max(own.shape[1] for own in gradients), *self.scales.shape[1:], self.size))
+        residuals, first = np.zeros((starts, *self.scales.shape)), 0
         for (laid, dims), own, gradient in zip(self.affine.items(), resolved, gradients, strict=True):
             lines, first = slice(first, first + gradient.shape[2]), first + gradient.shape[2]
-            slopes[:, :, lines, dims] = gradient
-            residuals[:, :, lines] = laid.by_step(own.residual, 1).flatten(2)
+            slopes[:, :, lines, dims.numpy()] = gradient
+            residuals[:, :, lines] = laid.by_step(own.residual, 1).flatten(2).numpy()
         slopes[:, :, first:] = self.unit_lines
-        passes = []
-        for own, residual, constant in zip(
-            slopes.numpy(), residuals.numpy(), constants.expand(starts, -1).numpy(), strict=True
-        ):
-            repeats = (
-                self.repeats if len(own) == 1 else self.repeats & np.append(False, (own[1:] == own[:-1]).all((1, 2)))
-            )
-            done = Filtered(
-                np.empty((steps, self.size, self.size)),
-                np.empty(steps, np.int64),
-                np.empty((steps, self.size)),
-                np.empty(steps),
-            )
-            scratch = np.zeros((self.size + 2, self.size + self.scales.shape[1]))
-            kalman.filter_forward(own, residual, self.scales, repeats, self.edges, self.carry, *done, scratch)
-            np.add(done.terms, constant, out=done.terms)
-            passes.append(done)
-        return resolved, passes
+        constants = np.broadcast_to(constants, (starts, steps))
+        return resolved, self._each(self._filter, list(zip(slopes, residuals, constants, strict=True)))
+
+    def _each(self, work: Callable[..., Result], starts: Sequence[tuple]) -> list[Result]:
+        """The starts share the threads, since one series cannot."""
+        parts = min(threads.available(), len(starts), 1 + self.scales.size * self.size // _WORK_FOR_A_THREAD)
+        done = threads.in_parts(lambda first, last: [work(*own) for own in starts[first:last]], len(starts), parts)
+        return [own for some in done for own in some]
+
+    def _filter(self, slopes: np.ndarray, residuals: np.ndarray, constants: np.ndarray) -> Filtered:
+        steps, size, repeats = len(residuals), self.size, self.repeats
+        if len(slopes) > 1:
+            repeats = repeats & np.append(False, (slopes[1:] == slopes[:-1]).all((1, 2)))
+        done = Filtered(np.empty((steps, size, size)), np.empty(steps, np.int64), np.empty((steps, size)), np.empty(steps))
+        scratch = np.zeros((size + 2, size + self.scales.shape[1]))
+        kalman.filter_forward(slopes, residuals, self.scales, repeats, self.edges, self.carry, *done, scratch)
+        np.add(done.terms, constants, out=done.terms)
+        return done
 
     def means(self, done: Filtered, noise: np.ndarray | float = 0.0) -> np.ndarray:
         """The smoothed mean of each window, or with unit noise a joint draw."""
@@ -179,7 +192,7 @@ class Kalman(Slots):
         kalman.smooth_means(done.roots, done.which, self.edges, self.carry, means)
         return means
 
-    def covariances(self, done: Filtered) -> tuple[Tensor, Tensor]:
+    def covariances(self, done: Filtered) -> Spreads:
         """The distinct smoothed covariances, and each step's place among them."""
         table, places = np.empty_like(done.roots), np.empty_like(done.which)
         count = kalman.smooth_covariances(done.roots, done.which, self.edges, self.carry, table, places)
@@ -195,46 +208,42 @@ class Kalman(Slots):
         """A factor in `extra` asks for guesses in the place of the posterior, to start from."""
         if extra:
             resolved = [laid.term.without_gaps().resolve(forms) for laid in self.affine]  # type: ignore[attr-defined]
-            mean = self._guess(len(extra[0].log_density))
-            spreads = [
+            mean = self._guess(len(extra[0].log_density)).numpy()
+            spreads: list[Spreads] = [
                 (0.01 * torch.eye(self.size, dtype=torch.float64)[None], torch.zeros(len(self.slots), dtype=torch.long))
             ]
-            likelihood = mean.new_zeros(len(mean), len(self.ends))
+            likelihood = torch.zeros(len(mean), len(self.ends), dtype=torch.float64)
         else:
             resolved, passes = self.forward(forms)
-            mean, spreads = (
-                torch.from_numpy(np.stack(list(map(self.means, passes)))),
-                list(map(self.covariances, passes)),
-            )
+            smoothed = self._each(lambda done: (self.means(done), self.covariances(done)), [(done,) for done in passes])
+            mean, spreads = np.stack([own for own, _ in smoothed]), [own for _, own in smoothed]
             likelihood = torch.from_numpy(self._by_series(passes))
-        by_step = None if self.weights is None else self.weights.repeat_interleave(self.ends)
-        parts, found = [], dict(zip(self.affine, resolved, strict=True))
+        found = dict(zip(self.affine, resolved, strict=True))
+        parts = [self._moments(laid, own, mean, spreads) for laid, own in found.items()]
         for laid in self.laid:
-            own = laid.present.double() if by_step is None else laid.present * by_step
-            whole = by_step is None and bool((laid.steps >= 0).all())
-            weights = laid.by_entry(own.new_ones(1, 1)) if whole else laid.by_entry(own[None]) * laid.kept
-            if laid not in found:
-                parts += (
-                    [laid.term.summed(weights.expand(len(mean), *laid.term.shape), forms)] if laid.term.cells else []
-                )
-                continue
-            dims, term = self.affine[laid], laid.term
-            assert isinstance(term, Affine)
-            shapes = term.kept, term.weights.shape[1:], *(slope.shape[1:] for slope in found[laid].slopes)
-            tables = [(table[:, dims[:, None], dims], places) for table, places in spreads]
-            if all(shape[axis] == 1 for shape in shapes for axis in laid.axes):  # only their mean matters
-                share = own / own.sum().clamp(min=1e-300)
-                covariance = torch.stack(
-                    [torch.tensordot(at.bincount(share, len(table)), table, 1)[None] for table, at in tables]
-                )
-            else:
-                covariance = torch.stack([table[at] for table, at in tables])
-            parts.append(term.moments(found[laid], weights, laid.by_entry(mean[..., dims]), laid.by_entry(covariance)))
+            if laid not in found and laid.term.cells:
+                parts.append(laid.term.summed(laid.weights.expand(len(mean), *laid.term.shape), forms))
         total = likelihood.sum(1) if self.weights is None else likelihood @ self.weights
         # A line with a tiny scale is the difference of large numbers.
-        largest = sum(own.gradient.abs().amax((-2, -1)).mean() for own in resolved if own.gradient is not None)
-        size = self.scales.size + len(self.slots) * float((largest * mean.abs().mean()).nan_to_num(0, 0)) / 10
-        return Sums(with_infinity(total), parts, 1e-14 * size * (1 if by_step is None else float(by_step.mean())))
+        gradients = (own.gradient.numpy() for own in resolved if own.gradient is not None)
+        largest = sum(float(np.abs(gradient).max((-2, -1)).mean()) for gradient in gradients)
+        largest *= float(np.abs(mean[:, :: math.ceil(len(self.slots) / 4096)]).mean())
+        size = self.scales.size + len(self.slots) * (largest if math.isfinite(largest) else 0) / 10
+        return Sums(with_infinity(total), parts, 1e-14 * size * self._mean_weight)
+
+    def _moments(self, laid: _Laid, resolved: Resolved, mean: np.ndarray, spreads: Sequence[Spreads]) -> Part:
+        dims, term = self.affine[laid].numpy(), laid.term
+        assert isinstance(term, Affine) and term.cells is not None
+        if term.cells.constant:
+            return term.cells.nothing(len(mean))
+        shapes = term.kept, term.weights.shape[1:], *(slope.shape[1:] for slope in resolved.slopes)
+        tables = [(table.numpy()[:, dims[:, None], dims], places.numpy()) for table, places in spreads]
+        if all(shape[axis] == 1 for shape in shapes for axis in laid.axes):  # only their mean matters
+            own = [np.einsum("n,nij", np.bincount(at, laid.shares, len(table)), table)[None] for table, at in tables]
+        else:
+            own = [table[at] for table, at in tables]
+        moments = (laid.by_entry(torch.from_numpy(part)) for part in (mean.take(dims, 2), np.stack(own)))
+        return term.moments(resolved, laid.weights, *moments)
 
     def _guess(self, starts: int) -> Tensor:
         observed = [laid for laid in self.affine if not laid.term.is_prior and 4 * laid.present.sum() > len(self.slots)]  # type: ignore[attr-defined]

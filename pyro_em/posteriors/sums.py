@@ -5,8 +5,8 @@ the sums are over the dimensions along which `kept` is 1.
 """
 
 import math
+import string
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,33 +16,47 @@ from ..families.forms import TINY
 from ..program import broadcast_shape
 
 
-class Summer(NamedTuple):
+class Summer:
     """Which sums to take."""
 
-    full: Sequence[int]
-    kept: Sequence[int]
+    def __init__(self, full: Sequence[int], kept: Sequence[int]) -> None:
+        self.kept = tuple(kept)
+        self.summed = {axis: size for axis, size in enumerate(full, 1) if kept[axis - 1] == 1 < size}
+        lead = string.ascii_uppercase[: 1 + len(full)]
+        rest = "".join(letter for axis, letter in enumerate(lead) if axis not in self.summed)
+        self._products = f"{lead}li,{lead}lj->{rest}ij"
+        self._restored = tuple(None if axis in self.summed else slice(None) for axis in range(len(lead)))
 
-    def _einsum(self, left: Tensor, own_left: list[int], right: Tensor, own_right: list[int], own: list[int]) -> Tensor:
-        lead = list(range(3, 4 + len(self.full)))
-        summed = [axis for axis, size in enumerate(self.kept, 1) if size == 1]
-        result = torch.einsum(
-            left,
-            lead + own_left,
-            right,
-            lead + own_right,
-            [3 + axis for axis in range(len(lead)) if axis not in summed] + own,
-        )
-        repeats = math.prod(self.full[axis - 1] for axis in summed if left.shape[axis] == right.shape[axis] == 1)
-        result = result[tuple(None if axis in summed else slice(None) for axis in range(len(lead)))]
+    def _varies(self, tensor: Tensor) -> bool:
+        shape = tensor.shape
+        return any(shape[axis] > 1 for axis in self.summed)
+
+    def _repeats(self, left: Tensor, right: Tensor) -> int:
+        """How many of the entries that are summed one number stands for."""
+        return math.prod(size for axis, size in self.summed.items() if left.shape[axis] == right.shape[axis] == 1)
+
+    def _contracted(self, left: Tensor, right: Tensor) -> Tensor:
+        result, repeats = torch.einsum(self._products, left, right)[self._restored], self._repeats(left, right)
         return result if repeats == 1 else result * repeats
 
-    def total(self, weights: Tensor, values: Tensor) -> Tensor:
-        """Σ w · values."""
-        own = list(range(values.dim() - weights.dim()))
-        return self._einsum(weights, [], values, own, own)
+    def sum(self, values: Tensor) -> Tensor:
+        """Σ values."""
+        result = values.sum(list(self.summed), keepdim=True) if self._varies(values) else values
+        return result if (repeats := self._repeats(values, values)) == 1 else result * repeats
+
+    def total(self, weights: Tensor, matrices: Tensor) -> Tensor:
+        """Σ w · matrices."""
+        if self._varies(weights) and self._varies(matrices):
+            flat = self._contracted(weights[..., None, None], matrices.flatten(-2)[..., None, :])
+            return flat.view(*flat.shape[:-2], *matrices.shape[-2:])
+        if self._varies(matrices):
+            return weights[..., None, None] * self.sum(matrices)
+        return self.sum(weights)[..., None, None] * matrices
 
     def products(self, weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
         """Σ w · leftᵀ right, for matrices with the same number of lines. The smallest product is formed first."""
+        if not self._varies(weights):
+            return self._contracted(left, right) * weights[..., None, None]
         leads = left.shape[:-2], right.shape[:-2]
         sizes = [
             math.prod(broadcast_shape(weights.shape, lead)) * own.shape[-1]
@@ -51,32 +65,38 @@ class Summer(NamedTuple):
         if math.prod(broadcast_shape(*leads)) * left.shape[-1] * right.shape[-1] < min(sizes) * left.shape[-2]:
             return self.total(weights, left.mT @ right if left.shape[-2] > 1 else left.mT * right)
         if sizes[0] <= sizes[1]:
-            return self._einsum(left * weights[..., None, None], [0, 1], right, [0, 2], [1, 2])
-        return self._einsum(left, [0, 1], right * weights[..., None, None], [0, 2], [1, 2])
+            return self._contracted(left * weights[..., None, None], right)
+        return self._contracted(left, right * weights[..., None, None])
 
     def moments(
         self, weights: Tensor, blocks: Sequence[Tensor], slopes: Tensor | None, covariance: Tensor | None
     ) -> Moments:
         """Of T, whose mean is the blocks side by side, and whose covariance is slopes · covariance · slopesᵀ."""
-        summed = [axis for axis, size in enumerate(self.kept, 1) if size == 1 and self.full[axis - 1] > 1]
-        centres = [block.mean(summed, keepdim=True) if summed else block for block in blocks]
-        blocks = [block - centre for block, centre in zip(blocks, centres, strict=True)]
         starts = max(len(weights), *map(len, blocks), 1 if covariance is None else len(covariance))
+        # A 1 among the columns makes the weight and the first moments part of the same product.
+        first, *rest = blocks
+        joined = [first.new_ones(*first.shape[:-1], 1), first]
+        if rest and rest[0].shape[1:-1] == first.shape[1:-1]:
+            joined = [block.expand(starts, *block.shape[1:]) for block in (*joined, rest.pop())]
+        blocks = [block[..., None, :] for block in (torch.cat(joined, -1), *rest)]
+        centres = [block.mean(list(self.summed), keepdim=True) if self.summed else block * 1 for block in blocks]
+        centres[0][..., 0] = 0
+        blocks = [blocks[0].sub_(centres[0]), *(block - centres[1] for block in blocks[1:])]
 
-        def whole(tensor: Tensor, own: int) -> Tensor:
-            return tensor.expand(starts, *self.kept, *tensor.shape[tensor.dim() - own :])
+        def whole(matrices: Tensor) -> Tensor:
+            return matrices.expand(starts, *self.kept, -1, -1)
 
-        weight = whole(self.total(weights, weights.new_ones((1,) * weights.dim())), 0)
-        first = torch.cat([whole(self.total(weights, block), 1) for block in blocks], -1)
-        lines: list[list[Tensor]] = []
-        for i, left in enumerate(blocks):
-            later = [whole(self.products(weights, left[..., None, :], right[..., None, :]), 2) for right in blocks[i:]]
-            lines.append([line[i].mT for line in lines] + later)
-        offset = first / weight.clamp(min=TINY)[..., None]
-        scatter = torch.cat([torch.cat(line, -1) for line in lines], -2) - first[..., None] * offset[..., None, :]
+        gram, centre = whole(self.products(weights, blocks[0], blocks[0])), centres[0]
+        if rest:
+            across, last = (whole(self.products(weights, block, blocks[1])) for block in blocks)
+            gram = torch.cat([torch.cat([gram, across], -1), torch.cat([across.mT, last], -1)], -2)
+            centre = torch.cat(list(map(whole, centres)), -1)
+        weight, sums = gram[..., 0, 0], gram[..., 1:, :1]
+        offset = sums.mT / gram[..., :1, :1].clamp(min=TINY)
+        scatter = torch.addcmul(gram[..., 1:, 1:], sums, offset, value=-1)
         if slopes is not None and covariance is not None:
-            if all(slopes.shape[axis] == 1 for axis in summed):
-                scatter = scatter + slopes @ self.total(weights, covariance) @ slopes.mT
+            if self._varies(slopes):
+                scatter += self.products(weights, slopes.mT, covariance @ slopes.mT)
             else:
-                scatter = scatter + self.products(weights, slopes.mT, covariance @ slopes.mT)
-        return Moments(weight, offset + torch.cat([whole(centre, 1) for centre in centres], -1), scatter)
+                scatter += slopes @ self.total(weights, covariance) @ slopes.mT
+        return Moments(weight, (offset + centre[..., 1:])[..., 0, :], scatter)

@@ -24,10 +24,16 @@ class Cells:
     width: int  # of T(x)
     quadratic: bool = False
     floor: Tensor | None = None  # (*shape, width): the least deviation that the fit allows
+    constant: bool = False  # nothing in them is fitted, so a term may leave their statistics empty
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def nothing(self, starts: int) -> "Part":
+        """The moments of no rows."""
+        zeros = (torch.zeros(starts, *self.shape, *[self.width] * rank, dtype=torch.float64) for rank in range(3))
+        return Part(self, None, Moments(*zeros))
 
 
 Forms = Mapping[Cells, Form]
@@ -220,7 +226,14 @@ class Term:
         if self.cell is None:
             return Part(self.cells, None, found)
         flat = (part.reshape(len(part), -1, *part.shape[1 + self.cell.dim() :]) for part in found)
-        return Part(self.cells, self.cell.flatten(), type(found)(*flat))
+        return Part(self.cells, self._listed, type(found)(*flat))
+
+    @cached_property
+    def _listed(self) -> Tensor | None:
+        """`cell` as a list, or None if that is simply all the cells."""
+        assert self.cells is not None and self.cell is not None
+        listed = self.cell.flatten()
+        return None if self.cells.shape == listed.shape and listed.equal(torch.arange(len(listed))) else listed
 
 
 def gather(parts: Sequence[Part]) -> dict[Cells, Statistics]:
@@ -235,6 +248,8 @@ def _joined(cells: Cells, parts: list[Part]) -> Statistics:
     if len(parts) == 1 and parts[0].cell is None:
         return parts[0].statistics
     kind = type(parts[0].statistics)
+    if kind is Totals and all(part.cell is None for part in parts):
+        return Totals(sum((part.statistics[0] for part in parts[1:]), parts[0].statistics[0]))
     cell = torch.cat([torch.arange(cells.size) if part.cell is None else part.cell for part in parts])
     listed = kind(*(torch.cat(same, 1) for same in zip(*(part.statistics for part in parts), strict=True)))
     return kind(*(part.view(len(part), *cells.shape, *part.shape[2:]) for part in listed.pooled(cell, cells.size)))
