@@ -77,7 +77,7 @@ class ExactEM:
         if self._pending is None:
             raise RuntimeError("`m_step` needs the statistics of an `e_step`: call that first")
         (plan, maximise), self._pending = self._pending, None
-        with torch.no_grad(), default_dtype(torch.float64), threads.borrowed(plan.all_in_kernel):
+        with plan.stepping(), default_dtype(torch.float64), threads.borrowed(plan.all_in_kernel):
             theta = maximise()
             self._values = {name: value[0] for name, value in plan.decode(theta, self._values).items()}
             for name, parameter in self._parameters.items():
@@ -106,7 +106,8 @@ class ExactEM:
                     "misstates its posterior. Give the model all of that plate's data."
                 )
             self._may_subsample = False  # until the model does something else
-            theta, expectation = self._theta, plan.expect(self._theta)
+            with plan.stepping():
+                theta, expectation = self._theta, plan.expect(self._theta)
             objective = float(expectation.objective)
             if not math.isfinite(objective):
                 diagnosis.raise_for_start(plan, theta)

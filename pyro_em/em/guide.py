@@ -43,7 +43,9 @@ class ExactGuide:
         for site in program.sites:
             if site.role is Role.MODE:
                 event_dim = site.event_rank + len(site.distribution.event_shape)
-                values[site.name] = _sample(program, site, dist.Delta(params[site.name].to(dtype), event_dim=event_dim))
+                values[site.name] = _sample(
+                    program, site, dist.Delta(params[site.name].to(dtype, copy=True), event_dim=event_dim)
+                )
         rank = max((len(_batch(site)) for site in program.latents), default=0)
 
         def choose(site: Site, logits: Any) -> Tensor:

@@ -175,7 +175,8 @@ class Climbs:
             jumping = [self.rule.accelerate and not climb.plain_steps for climb in climbs]
             try:
                 candidates = self._candidates(climbs, lanes, jumping, metric)
-                update = Update(self.plan, candidates, not self.rule.accelerate, lanes.tolist())
+                with self.plan.stepping():
+                    update = Update(self.plan, candidates, not self.rule.accelerate, lanes.tolist())
             except torch.linalg.LinAlgError:  # the model's own Cholesky refused a jump
                 if not any(jumping):
                     raise

@@ -16,6 +16,7 @@ from ..program import Call
 
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"torch", "pyro", "numpy", "pandas", "scipy"}
 _ATOMS = int, float, complex, str, bytes, range, slice, type(None), np.generic, torch.dtype, torch.device
+_COLLECTIONS = tuple, list, set, frozenset
 _MOST_OBJECTS = 100_000
 
 
@@ -47,6 +48,7 @@ def snapshot(call: Call, fitted: Collection[Tensor]) -> list | None:
     return found
 
 
+@functools.cache
 def _is_library(module: str | None) -> bool:
     return (module or "builtins").partition(".")[0] in _LIBRARIES
 
@@ -57,7 +59,7 @@ def _opened(item: Any) -> tuple[Any, list]:
         return (item.shape, item.dtype, checksum(item.numpy(force=True), threads.available())), []
     if isinstance(item, np.ndarray) and item.dtype != object:
         return (item.shape, item.dtype, checksum(item, 1)), []
-    if isinstance(item, tuple | list | set | frozenset):
+    if isinstance(item, _COLLECTIONS):
         return None, list(item)
     if isinstance(item, dict):
         return None, [*item, *item.values()]

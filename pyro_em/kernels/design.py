@@ -1,5 +1,6 @@
 """Data laid out for the row kernel, and one pass over it."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from .threads import in_parts
 
 _CACHE_BYTES = 128 * 1024  # of a block's columns and scores
 WORK_FOR_A_THREAD = 2_000_000  # multiply-adds; waking a thread costs about as much
-_NONE = np.empty((0, 0))
+NOTHING = np.empty((0, 0))
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,11 @@ class Pass:
     pointwise: np.ndarray  # (starts, rows), if asked for
 
 
-def aligned(*shape: int, dtype: type = np.float64) -> np.ndarray:
+def aligned(*shape: int) -> np.ndarray:
     """Zeros that begin on a cache line, so that no vector straddles two."""
-    size = np.dtype(dtype).itemsize
-    count = 1
-    for length in shape:
-        count *= length
-    buffer: np.ndarray = np.zeros(count + 64 // size, dtype)
-    skip = -buffer.__array_interface__["data"][0] % 64 // size
+    count = math.prod(shape)
+    buffer = np.zeros(count + 8)
+    skip = -buffer.__array_interface__["data"][0] % 64 // 8
     return buffer[skip : skip + count].reshape(shape)
 
 
@@ -80,9 +78,9 @@ class Design:
         sparse = np.empty((0, width)) if table is None else aligned(table.shape[2], width)
         if table is not None:
             np.maximum(table.reshape(lines, -1).T, IMPOSSIBLE, out=sparse[:, :lines])
-        added = _NONE if offsets is None else np.ascontiguousarray(offsets.reshape(lines, -1)[:, :padded])
+        added = NOTHING if offsets is None else np.ascontiguousarray(offsets.reshape(lines, -1)[:, :padded])
         scores, shares, pointwise = (
-            np.empty((count, padded)) if name in wanted else _NONE
+            np.empty((count, padded)) if name in wanted else NOTHING
             for name, count in (("scores", lines), ("shares", lines), ("pointwise", starts))
         )
         block = min(max(_CACHE_BYTES // (8 * TILE * (self.columns.shape[1] + width)), 4), 32, tiles)

@@ -5,18 +5,18 @@ neighbours. A chain forgets, so a short run-up usually gives them, and the pass 
 did not, they are computed from each piece's own transfer matrix.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from .chains import BLOCK, LEAST_OVERLAP, forward_backward
-from .design import WORK_FOR_A_THREAD, Design, Pass, aligned, round_up, with_infinity
+from .design import NOTHING, WORK_FOR_A_THREAD, Design, Pass, aligned, round_up, with_infinity
 from .rows import IMPOSSIBLE, TILE
 from .simd import LANES
 from .threads import in_parts
 from .trellis import Trellis
 
-_SHORTEST, _LONGEST, _RUN_UP = 128, 512, 64  # steps in a piece, and in the run-up to one
+_SHORTEST, _LONGEST, _RUN_UP = 64, 512, 64  # steps in a piece, and in the run-up to one
 
 
 class Pieces:
@@ -28,12 +28,14 @@ class Pieces:
         counts = np.where(lengths > 2 * size, -(-lengths // size), 1)
         self.series = np.repeat(np.arange(len(lengths)), counts)  # of each piece, in order of time
         number = np.arange(len(self.series)) - np.repeat(counts.cumsum() - counts, counts)
-        self.follows = number > 0
         steps = np.where(number == counts[self.series] - 1, lengths[self.series] - number * size, size)
         order = np.argsort(-steps, kind="stable")
         self.group, self.lane = np.divmod(order.argsort(), TILE)
         tiles = np.concatenate([[0], steps[order[::TILE]].cumsum()])
         self.bounds, self.rows = np.stack([tiles[:-1], tiles[1:]], 1), int(tiles[-1]) * TILE
+        self.longest, self.firsts, later = int(steps.max()), np.flatnonzero(number == 0), np.flatnonzero(number)
+        # Where the two pieces at each cut lie among messages of shape (starts, groups, states, TILE).
+        self.neighbours = [(slice(None), self.group[at], slice(None), self.lane[at]) for at in (later - 1, later)]
         # The row of each step, the series being end to end.
         self.place = np.repeat((tiles[self.group] - (steps.cumsum() - steps)) * TILE + self.lane, steps)
         self.place += np.arange(0, self.edges[-1] * TILE, TILE)
@@ -87,14 +89,19 @@ class Lanes:
         run = work.exact(wanted)
         (_, lines, features), states, pieces = natural.shape, logs.shape[-1], self.pieces
         likelihood, overlap = run.results[:, pieces.group, :, pieces.lane].T
-        pointwise = np.add.reduceat(likelihood, np.flatnonzero(~pieces.follows), 1)
+        pointwise = np.add.reduceat(likelihood, pieces.firsts, 1)
         sums, counts, moves = run.totals
         moves = moves[..., :states, :states].swapaxes(2, 3) * work.matrices[..., :states, :states]
         counts = counts.swapaxes(1, 2)[:, :lines]
-        done = ChainPass(pointwise, sums[:, :lines, :features], counts, pointwise, run.shares, pointwise, moves)
-        for start in np.flatnonzero((overlap < LEAST_OVERLAP).any(1) & ~np.isnan(likelihood.sum(1))).tolist():
-            self._in_logarithms(done, start, *self.trellis((natural, table, offsets, logs), start, threads), threads)
-        return replace(done, log_likelihood=with_infinity(pointwise @ self.weights), pointwise=with_infinity(pointwise))
+        done = ChainPass(np.empty(len(sums)), sums[:, :lines, :features], counts, NOTHING, run.shares, pointwise, moves)
+        for start in (overlap < LEAST_OVERLAP).any(1).nonzero()[0].tolist():
+            if not np.isnan(likelihood[start].sum()):
+                self._in_logarithms(
+                    done, start, *self.trellis((natural, table, offsets, logs), start, threads), threads
+                )
+        done.log_likelihood[:] = with_infinity(pointwise @ self.weights)
+        with_infinity(pointwise)
+        return done
 
     def trellis(self, arguments: tuple, start: int, threads: int, maximise: bool = False) -> tuple[Trellis, np.ndarray]:
         """For one start among the arguments of `run`: the chain, and the scores (steps, states, sub-states)."""
@@ -153,28 +160,31 @@ class _Work:
         """A pass in which every piece had its neighbours' true messages."""
         pieces = self.lanes.pieces
         ones = np.ones((self.starts, len(pieces.bounds), self.states, TILE))
-        if not pieces.follows.any():
+        if len(pieces.firsts) == len(pieces.series):
             return self._pass(pieces.bounds, ones, ones, wanted)
-        low, high = pieces.bounds.T
-        ahead = self._pass(np.stack([np.maximum(low, high - _RUN_UP), high], 1), ones, None).ahead
-        behind = self._pass(np.stack([low, np.minimum(high, low + _RUN_UP)], 1), ones, ones).behind
-        messages = self._handed_on(ahead, behind)
+        if pieces.longest <= 2 * _RUN_UP:
+            run = self._pass(pieces.bounds, ones, ones)
+            messages = self._handed_on(run.ahead, run.behind)
+        else:
+            low, high = pieces.bounds.T
+            ahead = self._pass(np.stack([np.maximum(low, high - _RUN_UP), high], 1), ones, None).ahead
+            behind = self._pass(np.stack([low, np.minimum(high, low + _RUN_UP)], 1), ones, ones).behind
+            messages = self._handed_on(ahead, behind)
         for _ in range(2):
-            run = self._pass(pieces.bounds, *messages, wanted)
+            run = self._pass(pieces.bounds, messages[0], messages[1], wanted)
             used, messages = messages, self._handed_on(run.ahead, run.behind)
-            if not any((np.abs(old - new) > 1e-11 * new).any() for old, new in zip(used, messages, strict=True)):
+            if not (np.abs(used - messages) > 1e-11 * messages).any():
                 return run
-        return self._pass(pieces.bounds, *self._by_transfer(), wanted)
+        messages = self._by_transfer()
+        return self._pass(pieces.bounds, messages[0], messages[1], wanted)
 
-    def _handed_on(self, ahead: np.ndarray, behind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From the messages out of each piece to those into its neighbours."""
-        pieces, into = self.lanes.pieces, np.ones((2, *ahead.shape))
-        later = np.flatnonzero(pieces.follows)
-        after, before = ((slice(None), pieces.group[at], slice(None), pieces.lane[at]) for at in (later, later - 1))
+    def _handed_on(self, ahead: np.ndarray, behind: np.ndarray) -> np.ndarray:
+        """From the messages out of each piece to those into its neighbours, forward and then backward."""
+        (before, after), into = self.lanes.pieces.neighbours, np.ones((2, *ahead.shape))
         into[0][after], into[1][before] = ahead[before], behind[after]
-        return into[0], into[1]
+        return into
 
-    def _by_transfer(self) -> tuple[np.ndarray, np.ndarray]:
+    def _by_transfer(self) -> np.ndarray:
         """The messages, from a short chain whose steps are whole pieces."""
         pieces = self.lanes.pieces
         count, shape = len(pieces.series), (self.starts, len(pieces.bounds), self.states, TILE)
@@ -185,7 +195,7 @@ class _Work:
                 0, 1
             )
         logs -= logs.max((2, 3), keepdims=True)
-        edges = np.append(np.flatnonzero(~pieces.follows), count)
+        edges = np.append(pieces.firsts, count)
         nothing, order, out = np.zeros((count, self.states)), np.arange(count, dtype=np.uint32), np.ones((2, *shape))
         for start, own in enumerate(logs):
             ahead = Trellis(nothing, order, own, edges).forward[0]
@@ -217,16 +227,13 @@ class _Work:
             forward_backward(*data, design.features, *chain, *outputs, first, last, *scratch, arrivals, *totals)
             return totals
 
-        sizes = np.tile(steps, self.starts).cumsum()
-        cost = (
-            int(sizes[-1])
-            * TILE
-            * (self.lines * (2 * design.features + 4 * design.codes.shape[1] + 30) + 3 * states**2)
-        )
-        parts = in_parts(
-            lambda first, last: work(*map(int, np.searchsorted(sizes, [first, last], "right"))),
-            int(sizes[-1]),
-            max(min(self.threads, cost // WORK_FOR_A_THREAD, len(sizes)), 1),
-        )
+        each = self.lines * (2 * design.features + 4 * design.codes.shape[1] + 30) + 3 * states**2
+        tiles, items = self.starts * int(steps.sum()), self.starts * len(bounds)
+        count = min(self.threads, tiles * TILE * each // WORK_FOR_A_THREAD, items)
+        if count > 1:  # each thread gets as many tiles
+            sizes = np.tile(steps, self.starts).cumsum()
+            parts = in_parts(lambda *ends: work(*np.searchsorted(sizes, ends, "right").tolist()), tiles, count)
+        else:
+            parts = [work(0, items)]
         run.totals = [sum(part[1:], part[0]) for part in zip(*parts, strict=True)]
         return run

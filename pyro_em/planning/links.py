@@ -19,6 +19,7 @@ from .entries import Entries, Pool, Source, Unsuitable
 
 _MATRICES = {True: constraints.lower_cholesky, False: constraints.positive_definite}
 _HUGE = 700.0  # written in place of an infinite logarithm
+_LOGARITHMS = (maps.LOG,), (maps.LOGIT,)
 
 
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
@@ -203,18 +204,32 @@ class Link:
         table = flat.view(starts, *self.shape)
         return MATRICES[self.matrix][0](table) if self.matrix else table
 
+    def _unmapped(self, table: Tensor) -> Tensor:
+        """The table as its parameters' maps give it."""
+        table = MATRICES[self.matrix][1](table) if self.matrix else table
+        if self.domain.interior is None or all(source.chain[-1:] in _LOGARITHMS for source, _, _ in self.runs):
+            return table
+        return torch.where(table.abs() > 1e150, table * math.inf, table)  # the stand-in for log 0
+
     def write(self, table: Tensor, params: Mapping[str, Tensor]) -> None:
         """Set the parameters' entries, in place, so that they give this table."""
-        flat = (MATRICES[self.matrix][1](table) if self.matrix else table).flatten(1)
-        if self.domain.interior is not None:
-            flat = torch.where(flat.abs() > 1e150, flat * math.inf, flat)  # the stand-in for log 0
+        flat = self._unmapped(table).flatten(1)
         for source, places, entries in self.runs:
-            values = maps.inverse(source.chain, flat if self._is_plain else flat[:, places])
-            target = params[self._parameter(source).name].view(len(flat), -1)
-            target[:, slice(None) if self._is_plain else entries] = values.nan_to_num(math.nan, _HUGE, -_HUGE)
+            params[self._parameter(source).name].view(len(flat), -1)[:, entries] = _inverse(source, flat[:, places])
 
     @cached_property
-    def _is_plain(self) -> bool:
-        """Whether the table is one whole parameter, in order."""
-        source, _, entries = self.runs[0]
-        return len(self.ids) == source.size and torch.equal(entries, torch.arange(source.size))
+    def whole(self) -> str | None:
+        """The parameter's name, if the table is one whole parameter, in order."""
+        for source, _, entries in self.runs[:1]:
+            if len(self.ids) == source.size and torch.equal(entries, torch.arange(source.size)):
+                return source.parameter
+        return None
+
+    def parameter(self, table: Tensor) -> Tensor:
+        """That parameter's value."""
+        source = self.runs[0][0]
+        return _inverse(source, self._unmapped(table)).reshape(len(table), *self._parameter(source).value.shape)
+
+
+def _inverse(source: Source, values: Tensor) -> Tensor:
+    return maps.inverse(source.chain, values).nan_to_num(math.nan, _HUGE, -_HUGE)

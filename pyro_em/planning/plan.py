@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -72,6 +73,10 @@ class Plan:
         """Whether torch has nothing of the data's size to do in a step."""
         return all(part.engine.all_in_kernel for part in self.parts)
 
+    def stepping(self) -> AbstractContextManager:
+        """A context for E-steps and M-steps. If no gradient is taken, it spares small operations a sixth of their time."""
+        return torch.no_grad() if self.numeric.sources or self.numeric.packing.size else torch.inference_mode()
+
     @property
     def approximation(self) -> str:
         """Words for whatever is not exact."""
@@ -117,17 +122,21 @@ class Plan:
     def decode(self, theta: Tensor, others: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Every parameter, with a first dimension of starts. Entries that no site uses come from `others`."""
         tables, free = self.split(theta)
-        params = {
-            name: (others or {})
-            .get(name, item.value)
-            .expand(len(theta), *item.value.shape)
-            .clone(memory_format=torch.contiguous_format)
-            for name, item in self.program.parameters.items()
-        }
-        for block, some in zip(self.blocks, tables, strict=True):
-            for name, link in block.links.items():
-                link.write(some[name], params)
-        return params | self.numeric.packing.unpack(free.clone())
+        params = self.numeric.packing.unpack(free.clone()) if self.numeric.packing.shapes else {}
+        links = [
+            (link, some[name])
+            for block, some in zip(self.blocks, tables, strict=True)
+            for name, link in block.links.items()
+        ]
+        params |= {link.whole: link.parameter(table) for link, table in links if link.whole}
+        for name, item in self.program.parameters.items():
+            if name not in params:
+                value = (others or {}).get(name, item.value).expand(len(theta), *item.value.shape)
+                params[name] = value.clone(memory_format=torch.contiguous_format)
+        for link, table in links:
+            if link.runs and not link.whole:
+                link.write(table, params)
+        return {name: params[name] for name in self.program.parameters}
 
     def _closed_forms(self, tables: Sequence[Tables]) -> dict[Cells, Form]:
         return {block.cells: block.family.form(some) for block, some in zip(self.blocks, tables, strict=True)}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import fields
 
 import torch
@@ -53,6 +54,9 @@ class Pooled(Plan):
         self.factor = rows / self.seen
         self.numeric = _PooledNumeric(reference.numeric)
         self._last: tuple[Tensor, Sums] | None = None
+
+    def stepping(self) -> AbstractContextManager:
+        return torch.no_grad()  # the last pass is kept, and may be used in a gradient
 
     def expect(self, theta: Tensor) -> Expectation:
         totals, statistics = self.sums(theta)

@@ -75,7 +75,9 @@ class Affine(Term):
     def _moving(self) -> list[int]:
         """The blocks that depend on u, or on gaps that do."""
         gappy = len(self.slopes) - 1 if self.missing is not None else None
-        return [block for block, slope in enumerate(self.slopes) if block == gappy or slope.any()] or [0][: len(self.slopes)]
+        return [block for block, slope in enumerate(self.slopes) if block == gappy or slope.any()] or [0][
+            : len(self.slopes)
+        ]
 
     @cached_property
     def _summer(self) -> Summer:
@@ -126,7 +128,9 @@ class Affine(Term):
         blocks, slopes = resolved.blocks, None
         weights = weights if self.weight is None else weights * self.weight
         if mean is not None:
-            blocks = [own + times(resolved.slopes[n], mean) if n in self._moving else own for n, own in enumerate(blocks)]
+            blocks = [
+                own + times(resolved.slopes[n], mean) if n in self._moving else own for n, own in enumerate(blocks)
+            ]
             lead = broadcast_shape(*(slope.shape[:-2] for slope in resolved.slopes))
             slopes = torch.cat([slope.expand(*lead, -1, -1) for slope in resolved.slopes], -2)
         found = self._summer.moments(weights, blocks, slopes, covariance)

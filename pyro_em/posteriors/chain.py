@@ -43,15 +43,18 @@ class _Placed:
         self.own = [1 + len(term.scope) + term.axes.index(axis) for axis in timed.axes]
         self.front = list(range(1 + len(term.scope), 1 + len(term.scope) + len(self.own)))
         self.others = [term.shape[axis] for axis in term.axes if axis not in timed.axes]
+        self._in_order = torch.equal(lines, torch.arange(math.prod(self.sizes)))
         self.fixed = None if term.cells else self._values({})
 
     def _values(self, forms: Forms) -> np.ndarray:
-        values = self.term.factor(forms).log_density.movedim(self.own, self.front)
-        values = values.expand(len(values), *self.sizes, *self.extent, *self.others)
+        values = self.term.factor(forms).log_density.numpy()
+        values = values if self.own == self.front else np.moveaxis(values, self.own, self.front)
+        if (shape := (len(values), *self.sizes, *self.extent, *self.others)) != values.shape:
+            values = np.broadcast_to(values, shape)
         values = values.reshape(len(values), math.prod(self.sizes), math.prod(self.extent), -1)
         padded = np.zeros((*values.shape[:2], values.shape[2] + 1))
-        values.numpy().sum(3, out=padded[..., :-1])
-        return padded.take(self.lines.numpy(), 1).take(self.columns.numpy(), 2)
+        values.sum(3, out=padded[..., :-1])
+        return (padded if self._in_order else padded.take(self.lines.numpy(), 1)).take(self.columns.numpy(), 2)
 
     def values(self, forms: Forms) -> np.ndarray:
         """The log-density, of shape (starts, lines, columns)."""
@@ -59,11 +62,13 @@ class _Placed:
 
     def weights(self, shares: np.ndarray) -> Tensor:
         """The transpose of `values`: from posterior weights to those of the term's factor."""
-        found, count = torch.from_numpy(shares), math.prod(self.extent)
-        found = found.new_zeros(len(found), math.prod(self.sizes), found.shape[2]).index_add_(1, self.lines, found)
+        found, (starts, _, columns), count = torch.from_numpy(shares), shares.shape, math.prod(self.extent)
+        if not self._in_order:
+            found = found.new_zeros(starts, math.prod(self.sizes), columns).index_add_(1, self.lines, found)
         found = found.new_zeros(*found.shape[:2], count + 1).index_add_(2, self.columns, found)[..., :count]
-        found = found.reshape(len(found), *self.sizes, *self.extent, *[1] * len(self.others))
-        return found.expand(*found.shape[: found.dim() - len(self.others)], *self.others).movedim(self.front, self.own)
+        found = found.reshape(starts, *self.sizes, *self.extent, *[1] * len(self.others))
+        found = found.expand(starts, *self.sizes, *self.extent, *self.others) if self.others else found
+        return found if self.own == self.front else found.movedim(self.front, self.own)
 
 
 class Chain(Slots):
@@ -185,7 +190,7 @@ class Chain(Slots):
             offsets.append(rows.take(self.states.now[variable.lags[0]].numpy(), 1))
         natural, table, added = self.fused.arguments(forms, offsets, len(logs))
         logs = logs.swapaxes(1, 2).reshape(len(logs), -1, self.states.outer, self.states.outer)
-        return natural, table, added, np.broadcast_to(logs, (len(natural), *logs.shape[1:]))
+        return natural, table, added, logs if len(logs) == len(natural) else logs.repeat(len(natural), 0)
 
     def run(self, arguments: tuple, *wanted: str) -> ChainPass:
         """One pass of the kernel."""

@@ -217,7 +217,7 @@ class Squares(Features):
         return [weight, mean + self.centre, scatter], lost.any((2, 3))
 
     def statistics(self, moments: list[np.ndarray], lost: np.ndarray, shares: np.ndarray) -> Part:
-        for start, state in np.argwhere(lost).tolist():
+        for start, state in zip(*lost.nonzero(), strict=True):
             for term, first in zip(self.terms, self.firsts, strict=True):
                 count = term.cell.shape[1]
                 weights = torch.from_numpy(shares[start, state])[None, :, None]

@@ -72,7 +72,9 @@ class _Laid:
         starts, steps, *tail = values.shape
         if steps > 1 and self.columns is not None:
             values = values.index_select(1, self.steps.clamp(min=0))
-        values = values.reshape(starts, *(self.extent if steps > 1 else [1] * len(self.axes)), *[1] * len(self.others), *tail)
+        values = values.reshape(
+            starts, *(self.extent if steps > 1 else [1] * len(self.axes)), *[1] * len(self.others), *tail
+        )
         return values if self._own == self._front else values.movedim(self._front, self._own)
 
 
@@ -180,7 +182,9 @@ class Kalman(Slots):
         steps, size, repeats = len(residuals), self.size, self.repeats
         if len(slopes) > 1:
             repeats = repeats & np.append(False, (slopes[1:] == slopes[:-1]).all((1, 2)))
-        done = Filtered(np.empty((steps, size, size)), np.empty(steps, np.int64), np.empty((steps, size)), np.empty(steps))
+        done = Filtered(
+            np.empty((steps, size, size)), np.empty(steps, np.int64), np.empty((steps, size)), np.empty(steps)
+        )
         scratch = np.zeros((size + 2, size + self.scales.shape[1]))
         kalman.filter_forward(slopes, residuals, self.scales, repeats, self.edges, self.carry, *done, scratch)
         np.add(done.terms, constants, out=done.terms)
