@@ -9,7 +9,7 @@ from .rows import IMPOSSIBLE, TILE, e_step
 from .simd import LANES
 from .threads import in_parts
 
-_CACHE_BYTES = 128 * 1024  # of a block's columns and scores
+_CACHE_BYTES = 40 * 1024  # of a block's columns and scores, which are to stay in the first cache
 WORK_FOR_A_THREAD = 2_000_000  # multiply-adds; waking a thread costs about as much
 NOTHING = np.empty((0, 0))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import njit
 
-from .simd import LANES, choose, exp, full, load, log, maximum, minimum, store, total, transpose
+from .simd import LANES, choose, exp, full, load, log, maximum, minimum, store, totals, transpose
 
 TILE = 4 * LANES  # rows side by side: columns are stored as (tiles, columns, TILE)
 IMPOSSIBLE = -1e200  # stands for log 0, since 0 × −inf is NaN
@@ -127,10 +127,8 @@ def sum_features(tiles: Any, pairs: Any, shares: Any, sums: Any) -> None:
 
 @inner_kernel
 def _add_totals(sums: Any, state: int, f: int, a: Any, b: Any, c: Any, d: Any) -> None:
-    sums[state, f] += total(a)
-    sums[state, f + 1] += total(b)
-    sums[state, f + 2] += total(c)
-    sums[state, f + 3] += total(d)
+    place = state * sums.shape[1] + f
+    store(sums, place, load(sums, place, 4) + totals(a, b, c, d))
 
 
 @inner_kernel

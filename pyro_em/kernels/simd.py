@@ -11,7 +11,6 @@ from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.polynomial import chebyshev
 
@@ -145,15 +144,20 @@ def transpose(_: Any, source: Any, start: Any, stride: Any, target: Any, place: 
 
 
 @intrinsic
-def total(_: Any, value: Any) -> Any:
-    """The sum of the lanes."""
+def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The sums of the lanes of four vectors of LANES, as one vector. Together they take a third of the shuffles."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.FunctionType(_DOUBLE, [_DOUBLE, args[0].type])
-        add = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{value.lanes}f64")
-        return builder.call(add, [_DOUBLE(-0.0), args[0]], fastmath=("reassoc",))
+        def folded(left: Any, right: Any, run: int, lanes: int) -> Any:
+            """Add each run of lanes to the next, taking runs from the two vectors in turn."""
+            firsts = [lane - (odd := lane // run % 2) * run + odd * LANES for lane in range(lanes)]
+            masks = (ir.VectorType(_INT, lanes)([lane + shift for lane in firsts]) for shift in (0, run))
+            return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
 
-    return types.float64(value), emit
+        four = folded(folded(*args[:2], 1, LANES), folded(*args[2:], 1, LANES), 2, LANES)
+        return four if LANES == 4 else folded(four, four, 4, 4)
+
+    return Vector(4)(a, b, c, d), emit
 
 
 def _exp_series() -> list[float]:

@@ -74,7 +74,7 @@ class Plan:
         return all(part.engine.all_in_kernel for part in self.parts)
 
     def stepping(self) -> AbstractContextManager:
-        """A context for E-steps and M-steps. If no gradient is taken, it spares small operations a sixth of their time."""
+        """A context for steps. If they take no gradient, it spares small operations a sixth of their time."""
         return torch.no_grad() if self.numeric.sources or self.numeric.packing.size else torch.inference_mode()
 
     @property
