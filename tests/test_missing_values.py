@@ -133,3 +133,57 @@ def test_scale_on_a_row_is_a_weight_and_on_an_observation_a_temperature(family):
     assert tempered.score(x[:4], 1.0, 0.5) == pytest.approx(
         brute_force(model, x[:4], 1.0, 0.5, params=tempered.params)[0]
     )
+
+
+def gappy_vectors(kind):
+    def model(x, covariate):
+        with pyro.plate("rows", len(x)):
+            logits = real("logits", [0.0, 0.3]) + (
+                real("tilt", [0.0, 0.5]) * covariate[:, None] if kind == "gated" else 0
+            )
+            z = pyro.sample("z", dist.Categorical(logits=logits)) if kind != "one" else 0
+            if kind == "two latents":
+                other = pyro.sample("other", dist.Categorical(table("next", 2, 3, constraint=constraints.simplex)[z]))
+                pyro.sample("covariate", dist.Normal(real("levels", [-1.0, 0.0, 1.0])[other], 1.0), obs=covariate)
+            locs = table("locs", 2, 3, constraint=constraints.real)
+            loc = (locs.sinh() if kind == "bent" else locs)[z]
+            loc = (
+                loc + covariate[:, None] * table("slopes", 2, 3, constraint=constraints.real)[z]
+                if kind == "regression"
+                else loc
+            )
+            tril = table("trils", 2, 3, 3, constraint=constraints.lower_cholesky)[z]
+            with poutine.scale(scale=0.5 if kind == "tempered" else 1.0):
+                pyro.sample("x", dist.MultivariateNormal(loc, scale_tril=tril), obs=x)
+
+    return model
+
+
+@pytest.mark.parametrize("kind", ["mixture", "one", "regression", "gated", "two latents", "tempered", "bent"])
+def test_frequent_patterns_of_gaps_give_the_fit_of_row_by_row_conditioning(kind, monkeypatch):
+    x, covariate = two_clusters(3000, 3) + torch.randn(3000, 1), torch.randn(3000)
+    x[torch.rand(3000, 3) < torch.tensor([0.5, 0.3, 0.05])] = torch.nan
+    model, options = gappy_vectors(kind), {"starts": 1, "accelerate": False, "max_steps": 3, "tol": 0}
+    found = []
+    for cost in (2e-5, np.inf):
+        monkeypatch.setattr("pyro_em.posteriors.patterns._PASS_SECONDS", cost)
+        assert ("frequent pattern" in pyro_em.explain(model, x, covariate)) == (cost < np.inf)
+        with pytest.warns(pyro_em.FitWarning):
+            fit = pyro_em.fit(model, x, covariate, weights=1.0 + torch.arange(3000) % 3, **options)
+        shares = {name: own.probs for name, own in fit.posterior().items()}
+        found.append((fit.params, fit.score(pointwise=True), shares, fit.history.objective.tolist()))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("rows", [150, 3000])
+def test_the_search_leaves_a_saddle_though_coordinates_are_missing(rows):
+    def model(x):
+        locs, covariances = pyro.param("locs", torch.zeros(2, 3)), torch.eye(3).repeat(2, 1, 1)
+        covariances = pyro.param("covariances", covariances, constraints.positive_definite)
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Categorical(torch.ones(2)))
+            pyro.sample("x", dist.MultivariateNormal(locs[z], covariances[z]), obs=x)
+
+    x = torch.randn(rows, 3) + 8 * (torch.arange(rows)[:, None] % 2)
+    locs = pyro_em.fit(model, x.masked_fill(torch.rand(rows, 3) < 0.2, torch.nan), seed=0).params["locs"]
+    torch.testing.assert_close(locs.sort(0).values, torch.tensor([[0.0] * 3, [8.0] * 3]), atol=0.5, rtol=0)

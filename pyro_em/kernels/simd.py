@@ -154,7 +154,7 @@ def totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
             masks = (ir.VectorType(_INT, lanes)([lane + shift for lane in firsts]) for shift in (0, run))
             return builder.fadd(*(builder.shuffle_vector(left, right, mask) for mask in masks))
 
-        four = folded(folded(*args[:2], 1, LANES), folded(*args[2:], 1, LANES), 2, LANES)
+        four = folded(folded(args[0], args[1], 1, LANES), folded(args[2], args[3], 1, LANES), 2, LANES)
         return four if LANES == 4 else folded(four, four, 4, 4)
 
     return Vector(4)(a, b, c, d), emit

@@ -116,13 +116,7 @@ def _whole(statistics: Statistics, starts: int) -> Statistics:
 
 def added(first: Mapping[Cells, Statistics], second: Mapping[Cells, Statistics]) -> dict[Cells, Statistics]:
     """The statistics of both sets of rows."""
-    parts = [
-        Part(
-            cells, None, type(own)(*(part.reshape(len(part), -1, *part.shape[1 + len(cells.shape) :]) for part in own))
-        )
-        for some in (first, second)
-        for cells, own in some.items()
-    ]
+    parts = [Part(cells, None, own) for some in (first, second) for cells, own in some.items()]
     return gather(parts) if first else dict(second)
 
 

@@ -108,7 +108,7 @@ class Affine(Term):
         residual = sum(map(times, roots, blocks), -form.target)
         products = [_product(roots[block], slopes[block]) for block in self._moving]
         gradient = sum(products[1:], products[0]) if slopes else None
-        if self._gaps is None:
+        if self._gaps is None or not roots[-1].any():  # a flat form, which makes a start, leaves the fillers in
             return Resolved(form.constant, residual, gradient, blocks, slopes, None)
         sides = [residual[..., None], *([] if gradient is None else [gradient])]
         lead = broadcast_shape(*(side.shape[:-1] for side in sides))

@@ -22,12 +22,15 @@ def _fits(term: Term, plate: Plate) -> bool:
     return fits_kernel(term, [term.axes[term.plates.index(plate)]])
 
 
-def suits(terms: Sequence[Term], latents: Sequence[Site], plate: Plate | None) -> bool:
-    """Whether `Rows` can and should take these terms."""
-    if plate is None or any(latent.plates != (plate,) for latent in latents):
-        return False
+def has_few_states(latents: Sequence[Site], plate: Plate) -> bool:
+    """Whether each row has one of each latent, and their joint states can be listed."""
     few = len(latents) == 1 or math.prod(latent.num_states for latent in latents) <= MOST_JOINT_STATES
-    return few and any(_fits(term, plate) for term in terms)
+    return few and all(latent.plates == (plate,) for latent in latents)
+
+
+def suits(terms: Sequence[Term], latents: Sequence[Site], plate: Plate) -> bool:
+    """Whether `Rows` can and should take these terms."""
+    return has_few_states(latents, plate) and any(_fits(term, plate) for term in terms)
 
 
 class Rows:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -178,6 +178,20 @@ class Term:
         """What a plain term like this one is made of."""
         return {field.name: getattr(self, field.name) for field in fields(Term)} | changes
 
+    def on_rows(self, plate: Plate, few: Plate, rows: Tensor) -> "Term":
+        """The term on some places of a plate, which become the plate `few`."""
+        axis = self.axes[self.plates.index(plate)]
+        dim, tensors = len(self.scope) + axis, {field.name: getattr(self, field.name) for field in fields(self)}
+        if self.cells is not None and self.places.shape[dim] > 1:
+            tensors["cell"] = self.places
+        taken: dict[str, Any] = {
+            name: tensor.index_select(dim, rows)
+            for name, tensor in tensors.items()
+            if isinstance(tensor, Tensor) and tensor.shape[dim] > 1
+        }
+        shape = (*self.shape[:axis], few.size, *self.shape[axis + 1 :])
+        return replace(self, plates=tuple(few if own == plate else own for own in self.plates), shape=shape, **taken)
+
     def given(self, values: Mapping[Site, Tensor], shape: Sequence[int]) -> "Term":
         """The first entries, up to `shape`, with the latents at values that broadcast to it."""
         parts = self.cells and self.places, self.columns, self.codes, self.weight, self.base
@@ -251,5 +265,10 @@ def _joined(cells: Cells, parts: list[Part]) -> Statistics:
     if kind is Totals and all(part.cell is None for part in parts):
         return Totals(sum((part.statistics[0] for part in parts[1:]), parts[0].statistics[0]))
     cell = torch.cat([torch.arange(cells.size) if part.cell is None else part.cell for part in parts])
-    listed = kind(*(torch.cat(same, 1) for same in zip(*(part.statistics for part in parts), strict=True)))
+    ranks = (1 + (len(cells.shape) if part.cell is None else 1) for part in parts)
+    flat = (
+        [own.reshape(len(own), -1, *own.shape[rank:]) for own in part.statistics]
+        for part, rank in zip(parts, ranks, strict=True)
+    )
+    listed = kind(*(torch.cat(same, 1) for same in zip(*flat, strict=True)))
     return kind(*(part.view(len(part), *cells.shape, *part.shape[2:]) for part in listed.pooled(cell, cells.size)))
