@@ -16,8 +16,9 @@ from .method import Options, Outcome
 from .planning import Plan, make_plan
 from .planning.quadrature import MOST_ENTRIES
 from .program import MOST_STATES, Call, Program, Role, isolated, record
-from .program.loading import load_program, require_separate_rows, site_reducing_rows
+from .program.loading import load_program
 from .program.modules import module_mode
+from .program.separability import require_separate_rows, site_reducing_rows
 
 _GRID_AFTER_SVI = 2**22  # where importance sampling is at hand, quadrature is tried only if it is cheap
 

@@ -18,7 +18,7 @@ from .method import Options, Outcome
 from .planning import Plan, make_plan, require_fittable
 from .planning.devices import on_device
 from .program import Program, rolled
-from .program.loading import require_separate_rows
+from .program.separability import require_separate_rows
 from .result import Fit
 from .scale import Stream, Table
 from .scale.chunks import Slot, items_of

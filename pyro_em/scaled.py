@@ -15,7 +15,7 @@ from .analysis.uncertainty import Errors, Uncertainty
 from .data import convert
 from .estimate import Estimate
 from .program import isolated
-from .program.loading import require_rows_alone
+from .program.separability import require_rows_alone
 from .ranks import Ranks
 from .result import Fit, Keywords
 from .scale import Source, Stream, Table

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..estimate import Estimate
 from ..planning import Plan
 from ..program import Program, inputs_of
-from ..program.drawing import mapped
+from ..program.mapping import mapped
 from .latents import latent_sites
 from .observations import entries
 from .simulator import BLOCK

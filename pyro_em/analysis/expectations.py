@@ -19,8 +19,8 @@ from ..posteriors.paths import Paths
 from ..posteriors.smoothed import Smoothed
 from ..program import Program, Role, Site, Unit
 from ..program.groups import places_in, plate_of
+from ..program.holdings import holdings
 from ..program.series import hides_states
-from ..program.sites import holdings
 from ..program.statements import append_dims
 from ..program.templates import with_holdings
 from ..variational.elbo.scoring import mean_of

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Call, Program, Role
+from ..program.holdings import holdings
 from ..program.series import hides_states
-from ..program.sites import holdings, support_of
+from ..program.sites import support_of
 from ..program.watching import OUTSIDE, Watched
 from .observations import arguments, data_sites, full_shape, observed, with_arguments
 from .threads import Thread, threads_of

@@ -15,8 +15,8 @@ from ..estimate import Estimate
 from ..planning import make_plan
 from ..program import Call, Program, isolated, record
 from ..program.drawing import Unseen, under
+from ..program.holdings import holdings
 from ..program.series import hides_states
-from ..program.sites import holdings
 from ..program.statements import append_dims
 from .feedback import Feedback
 from .horizon import Horizon

@@ -12,9 +12,9 @@ from ..families.forms import times
 from ..posteriors.gaps import Gaps
 from ..posteriors.listed import Listed
 from ..program import Program, Site
+from ..program.shapes import compact
 from ..program.sites import JOINT_NORMALS
 from ..program.statements import append_dims, peel
-from ..program.tape import compact
 from .expectations import Expectations, mean_in_full
 from .observations import data_sites, observed
 from .points import read_at

@@ -11,7 +11,7 @@ from ..posteriors.normals import Normals
 from ..posteriors.smoothed import Smoothed
 from ..posteriors.terms import Forms
 from ..program import Program, Role, Site
-from ..program.drawing import mapped
+from ..program.mapping import mapped
 from ..program.modules import module_mode
 from ..program.series import given_states, hides_states
 from .observations import entries

@@ -12,7 +12,8 @@ from torch import distributions as kinds
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site
-from ..program.drawing import Drawn, FreshNoise, Refreshing, expanded, mapped
+from ..program.drawing import Drawn, expanded
+from ..program.mapping import FreshNoise, Refreshing, mapped
 from ..program.modules import module_mode
 from ..program.series import draw_series, hides_states
 from ..program.statements import append_dims, peel

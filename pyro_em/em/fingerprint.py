@@ -12,7 +12,7 @@ from ..kernels import threads
 from ..kernels.checksum import checksum
 from ..planning import Plan
 from ..program import Call, Node, Program
-from ..program.sites import holdings
+from ..program.holdings import holdings
 from .snapshot import snapshot
 
 _PLAIN = {int, float, bool, str, type(None), torch.Size}

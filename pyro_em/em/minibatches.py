@@ -13,7 +13,8 @@ from ..planning.cost import seconds_a_pass
 from ..planning.independence import agree, probe
 from ..planning.pieces import Piece, Unmatched, anchors_of, plan_like, same_numeric_cells, with_anchors
 from ..planning.pooled import Pooled
-from ..program.loading import dependent_rows, reread
+from ..program.loading import reread
+from ..program.separability import dependent_rows
 from ..ranks import Ranks
 from .subset import small_plan
 

@@ -92,7 +92,9 @@ def _partitions(shape: Sequence[int]) -> Iterator[Iterator[Tensor]]:
     size = math.prod(shape)
     numbers = torch.arange(size).view(shape)
     splits = [torch.zeros_like(numbers)]
-    splits += [torch.unravel_index(numbers, shape)[dim] for dim in reversed(range(len(shape))) if 1 < shape[dim] < size]
+    splits += [
+        numbers // numbers.stride(dim) % shape[dim] for dim in reversed(range(len(shape))) if 1 < shape[dim] < size
+    ]
     for labels in (*splits, numbers):
         if (count := int(labels.max()) + 1) <= MOST_COVARIATES:
             yield ((labels == label).double() for label in range(count))

@@ -16,8 +16,8 @@ from ..posteriors.listed import look_up, sample_states, values_of
 from ..posteriors.schedule import Layout
 from ..program import Call, Plate, Site
 from ..program.hidden import duration, hides_chain
-from ..program.sites import REACHES
 from .entry_check import Path, Trial, agree
+from .independence import probe
 from .plan import Part, Plan
 from .priors import log_prior_of
 
@@ -27,12 +27,9 @@ _MOST_TURNS = 6
 
 def disagreement(plan: Plan) -> str | None:
     """The name of a site near which the plan and the model differ, or None if they agree."""
-    generator = torch.Generator().manual_seed(0)
-    for reach in REACHES:  # a comparison of overflows would show nothing
-        params = {name: item.nudged(item.value, generator, reach) for name, item in plan.program.free.items()}
-        if not plan.numeric.sources or (plan.pointwise(params).abs() < 1e30).all():
-            break
     program = plan.program
+    # Only a numerical form can overflow, and finding that out takes a pass.
+    params = probe(plan)[0] if plan.numeric.sources else program.nudged(torch.Generator().manual_seed(0))
     rows = _ROWS if program.row_plate is not None and program.rows > 2 * _ROWS else None
     call = program.call if rows is None else program.take(slice(rows))
     opened = [site for site in program.sites if hides_chain(site)] if plan.has_chains else []

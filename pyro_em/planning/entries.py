@@ -151,10 +151,8 @@ class Tracer:
 
     def __init__(self, pool: Pool, scope: Sequence[Site]) -> None:
         self.pool, self.sizes = pool, [int(latent.num_states) for latent in scope]
-        grid: Any = (
-            torch.unravel_index(torch.arange(math.prod(self.sizes)), self.sizes) if len(scope) > 1 else [slice(None)]
-        )
-        self._latents = {site.name: site.spread(site.states)[states] for site, states in zip(scope, grid, strict=False)}
+        grid = torch.ones(self.sizes).nonzero().T  # each latent's state, in every joint state
+        self._latents = {site.name: site.spread(site.states)[states] for site, states in zip(scope, grid, strict=True)}
         self._found: dict[Node, Any] = {}
 
     def trace(self, value: Value, chain: Chain) -> Entries:

@@ -44,7 +44,8 @@ def hessian_times(objective: Objective, free: Tensor, gradient: Tensor, directio
     """
     if not gradient.requires_grad:
         return torch.zeros_like(free)
-    product = torch.autograd.grad(gradient, free, direction, retain_graph=True, materialize_grads=True)[0]
+    # Given the direction as `grad_outputs`, torch would import SymPy.
+    product = torch.autograd.grad((gradient * direction).sum(), free, retain_graph=True, materialize_grads=True)[0]
     free, gradient, moved = free.detach(), gradient.detach(), direction != 0
     if (lost := (~product.isfinite() & moved & (gradient != 0)).any(1, keepdim=True)).any():
         length = 1e-6 * ((free.abs() + 1) / direction.abs()).amin(1, keepdim=True)

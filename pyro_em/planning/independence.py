@@ -14,7 +14,7 @@ def probe(plan: Plan) -> tuple[dict[str, Tensor], Tensor]:
     """Parameters at which no coincidence holds, such as a slope of 0, and each row's log-likelihood there."""
     generator = torch.Generator().manual_seed(0)
     for reach in REACHES:  # a comparison of overflows would show nothing
-        params = {name: item.nudged(item.value, generator, reach) for name, item in plan.program.free.items()}
+        params = plan.program.nudged(generator, reach)
         if ((rows := plan.pointwise(params)[0]).abs() < 1e30).all():
             break
     return params, rows
@@ -29,8 +29,7 @@ def require_same_priors(reference: Program, other: Program, purpose: str) -> Non
     """Raise if the log prior depends on which rows the model was given."""
     if not reference.priors and not other.priors:
         return
-    generator = torch.Generator().manual_seed(0)
-    values = {name: item.nudged(item.value, generator) for name, item in reference.free.items()}
+    values = reference.nudged(torch.Generator().manual_seed(0))
     found: list[dict[str, Tensor]] = []
     for program in (reference, other):
         priors = Priors(program, program.priors).replay(values)

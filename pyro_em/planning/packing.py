@@ -17,7 +17,8 @@ class Packing:
 
     def __init__(self, parameters: Mapping[str, Parameter]) -> None:
         self.transforms = {name: transform_to(item.constraint) for name, item in parameters.items()}
-        self.shapes = {name: self.transforms[name].inverse_shape(item.value.shape) for name, item in parameters.items()}
+        # `inverse_shape` would import SymPy, which takes longer than a small fit.
+        self.shapes = {name: self.transforms[name].inv(item.value).shape for name, item in parameters.items()}
         self.sizes = [math.prod(shape) for shape in self.shapes.values()]
         self.size = sum(self.sizes)
 

@@ -54,9 +54,10 @@ def _design(draft: Draft, pool: Pool) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():
             leaves = {name: value.clone().requires_grad_() for name, value in zeros.items()}
             (offset,) = replay(leaves | latents)
-            gradients = torch.autograd.grad(offset, list(leaves.values()), probe, materialize_grads=True)
+            total = (offset * probe).sum()
+            gradients = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
         offset = offset.detach()
-        found = [*torch.cat([gradient.flatten() for gradient in gradients]).tolist(), float((offset * probe).sum())]
+        found = [*torch.cat([gradient.flatten() for gradient in gradients]).tolist(), total.item()]
         used: dict[int, int] = {}
         for owner, fingerprint in zip([*owners, None], found, strict=True):
             if fingerprint == 0:

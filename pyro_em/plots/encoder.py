@@ -10,7 +10,8 @@ from ..analysis.weighting import row_view
 from ..errors import IntractableError
 from ..estimate import Estimate
 from ..program import Role, Site, isolated
-from ..program.drawing import mapped, value_shape
+from ..program.drawing import value_shape
+from ..program.mapping import mapped
 from ..program.sites import support_of
 from ..result import Fit
 from .common import Axes, axes, by_row, exact_plan, latent_named, literal, single_column, some_rows, state_label

@@ -7,8 +7,8 @@ from .recording import record
 from .rolling import rolled
 from .run import Call, Reading
 from .scope import default_dtype, isolated
+from .shapes import broadcast_shape, compact, without_repeats
 from .sites import MOST_STATES, Parameter, Plate, Role, Site
-from .tape import broadcast_shape, compact, without_repeats
 from .timeline import Strand, Timeline, Variable
 
 __all__ = [

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..errors import DataError
 from .casting import is_gap
+from .shapes import broadcast_shape
 from .sites import JOINT_NORMALS, log_prob_of_seen
 from .statements import peel
-from .tape import broadcast_shape
 from .values import some_value
 
 

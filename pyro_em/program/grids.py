@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from .sites import JOINT_NORMALS, Plate, Site, support_of, with_holdings
+from .holdings import with_holdings
+from .sites import JOINT_NORMALS, Plate, Site, support_of
 
 MOST_DIMENSIONS = 3
 

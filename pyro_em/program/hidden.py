@@ -9,9 +9,10 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
+from .holdings import with_holdings
 from .loops import variable_of
 from .program import Program
-from .sites import Plate, Role, Site, with_holdings
+from .sites import Plate, Role, Site
 from .statements import append_dims, peel
 from .templates import Irregular, Template, stacked_site
 from .timeline import LAG, Strand, Timeline, Variable, stem

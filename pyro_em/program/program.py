@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .casting import Casting, Uncast
 from .graph import Replay, Value, connected, inputs_of, leaves
+from .holdings import holdings
 from .run import Call, Reading, Run
-from .sites import MOST_STATES, Parameter, Plate, Role, Site, holdings
+from .sites import MOST_STATES, Parameter, Plate, Role, Site
 from .tape import Tape
 from .timeline import Timeline
 
@@ -167,6 +168,13 @@ class Program:
     def free(self) -> dict[str, Parameter]:
         """The parameters that are not held fixed."""
         return {name: item for name, item in self.parameters.items() if name not in self.reading.fixed}
+
+    def nudged(
+        self, generator: torch.Generator, reach: float = 1.0, values: Mapping[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
+        """The free parameters near these values, by default their own, where no coincidence holds."""
+        given = values or {}
+        return {name: item.nudged(given.get(name, item.value), generator, reach) for name, item in self.free.items()}
 
     @cached_property
     def priors(self) -> list[Site]:

@@ -14,8 +14,8 @@ from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from ..errors import DataError
+from .shapes import broadcast_shape
 from .sites import Plate, Role, Site
-from .tape import broadcast_shape
 
 Shape = tuple[int, ...]
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from . import operations
 from .graph import Node, leaves, map_leaves
+from .holdings import holdings, with_holdings
 from .program import Program
-from .sites import Plate, Site, holdings, with_holdings
+from .sites import Plate, Site
 
 _MOST_NODES = 200  # behind one site; more means that its graph reaches back through the whole loop
 _PARTS = "value", "label", "present", "mask", "scale", "component"

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .graph import Node, Replay, Value, ancestors, inputs_of
+from .holdings import holdings
 from .program import Program
 from .run import Call, Run
-from .sites import Role, Site, holdings
+from .sites import Role, Site
 from .tape import Tape
 
 ARGUMENT = "argument "  # before its name, as an input of a `Watched` run

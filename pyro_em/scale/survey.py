@@ -24,7 +24,7 @@ from ..planning.pieces import (
 )
 from ..planning.quadrature import Quadrature
 from ..program import Program
-from ..program.loading import dependent_rows
+from ..program.separability import dependent_rows
 from ..progress import Progress
 from .chunks import Chunk, joined
 from .table import PURPOSE, Table, last_observed, renumbered

@@ -15,7 +15,8 @@ from ..errors import DataError, IntractableError
 from ..planning.floors import sample_step
 from ..planning.independence import agree, require_same_priors
 from ..program import Call, Parameter, Program, Reading, Role, Site
-from ..program.loading import dependent_rows, load_program, require_rows_alone, require_separate_rows, reread
+from ..program.loading import load_program, reread
+from ..program.separability import dependent_rows, require_rows_alone, require_separate_rows
 from ..program.sites import base_constraint
 from ..ranks import Ranks
 from . import sources

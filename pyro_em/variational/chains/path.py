@@ -12,8 +12,9 @@ from torch.distributions import biject_to, constraints
 
 from ...program import Node, Parameter, Plate, Program, Role, Site, Timeline, rolled
 from ...program.casting import Casting
-from ...program.drawing import mapped, value_shape
+from ...program.drawing import value_shape
 from ...program.loops import with_gaps_alike
+from ...program.mapping import mapped
 from ...program.templates import Irregular, Template, stacked_site
 from ..elbo.layout import Layout
 from ..guides.heads import plain_support

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...program import Node, Program, Replay, Site
-from ...program.sites import holdings
+from ...program.holdings import holdings
 from ...program.templates import with_holdings
 from ..elbo.grid import Factor, Grid, added
 from ..elbo.layout import Layout

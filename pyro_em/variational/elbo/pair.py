@@ -12,7 +12,8 @@ from torch import Tensor
 from ...errors import IntractableError
 from ...program import Call, Parameter, Plate, Reading, Role, Site, default_dtype, inputs_of
 from ...program.casting import Casting
-from ...program.drawing import Drawn, Pick, SafeLogs, mapped, value_shape
+from ...program.drawing import Drawn, Pick, SafeLogs, value_shape
+from ...program.mapping import mapped
 from . import picks
 from .batches import Batch
 from .grid import Factor, Grid

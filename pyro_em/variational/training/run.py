@@ -11,8 +11,8 @@ from torch.distributions import transform_to
 
 from ...method import Checkpoint, Options, Outcome
 from ...program import Program
-from ...program.loading import require_separate_rows
 from ...program.modules import Buffers, module_mode
+from ...program.separability import require_separate_rows
 from ...progress import Progress
 from ..chains.choice import whole_pair
 from ..chains.summed import SummedPair
