@@ -76,10 +76,12 @@ def bound(
         weighted = program is estimate.program and estimate.options.weights is not None
         frequencies = estimate.options.weights if weighted else torch.ones(program.rows)
         assert frequencies is not None
-        log_likelihood, error = _log_likelihood(estimate, program, frequencies)
         plan, approximation = estimate.plan_for(program), estimate.outcome.approximation
+        log_likelihood, error = _log_likelihood(estimate, program, plan, frequencies)
         if guide is None and approximation is None and plan is not None:
-            reconstruction, by_dimension = _at_the_posterior(plan, estimate.params, frequencies if weighted else None)
+            frequencies = frequencies if weighted else torch.ones(plan.view.rows)  # in long data, the groups
+            reconstruction = Expectations(plan, estimate.params).reconstruction(frequencies)
+            by_dimension = _exact_divergences(plan, estimate.params, frequencies, reconstruction - log_likelihood)
             parts = log_likelihood, log_likelihood, 0.0, reconstruction, reconstruction - log_likelihood
             return Decomposition(*parts, True, 0.0, 0.0, 0.0, 0.0, by_dimension)
         if len(frequencies) != program.rows:
@@ -94,21 +96,25 @@ def bound(
     return Decomposition(*parts, plan is not None, error, elbo_error, gap - amortization, amortization, by_dimension)
 
 
-def _at_the_posterior(
-    plan: Plan, params: Mapping[str, Tensor], weights: Tensor | None
-) -> tuple[float, dict[str, Tensor]]:
-    """The reconstruction; and each latent's KL, if the rows' states can simply be listed."""
-    frequencies, program = torch.ones(plan.view.rows) if weights is None else weights, plan.program
-    if plan.view is program and not plan.has_integrals:
-        with suppress(IntractableError), module_mode(False, program.call.model):
-            answers = Answers(Pair(Layout(program), Proposal()), params)
-            return float(_draws_of_the_bound(answers, frequencies)[0, 0]), answers.divergence_by_entry(weights)
-    return Expectations(plan, params).reconstruction(frequencies), {}
+def _exact_divergences(
+    plan: Plan, params: Mapping[str, Tensor], frequencies: Tensor, total: float
+) -> dict[str, Tensor]:
+    """Each latent's share of the prior term, if the rows' states can simply be listed."""
+    program = plan.program
+    if plan.view is not program or plan.has_integrals:
+        return {}
+    if len(program.latents) == 1 and not (site := program.latents[0]).event_rank and not site.hidden:
+        return {site.name: total / (math.prod(site.shape) * frequencies.mean()[None])}
+    with suppress(IntractableError), module_mode(False, program.call.model):
+        return Answers(Pair(Layout(program), Proposal()), params).divergence_by_entry(frequencies)
+    return {}
 
 
-def _log_likelihood(estimate: Estimate, program: Program, frequencies: Tensor) -> tuple[float, float]:
-    if estimate.plan_for(program) is not None:
-        return estimate.total(program, estimate.pointwise(program)), 0.0
+def _log_likelihood(
+    estimate: Estimate, program: Program, plan: Plan | None, frequencies: Tensor
+) -> tuple[float, float]:
+    if plan is not None:
+        return estimate.total(program, plan.pointwise(estimate.params)[0]), 0.0
     with estimate.outcome.approximation.on(program) as answers:
         found = importance.log_likelihood(answers)
     return estimate.total(program, found.pointwise), found.error(frequencies)

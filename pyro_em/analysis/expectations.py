@@ -12,12 +12,13 @@ from torch import Tensor
 from ..planning import Plan
 from ..planning.sources import Reruns
 from ..posteriors import Factor
-from ..posteriors.elimination import sweep_over
+from ..posteriors.elimination import Tables, sweep_over
 from ..posteriors.joint import Joint
+from ..posteriors.nodes import Nodes
 from ..posteriors.normals import Normals
 from ..posteriors.paths import Paths
 from ..posteriors.smoothed import Smoothed
-from ..program import Program, Role, Site, Unit
+from ..program import Program, Role, Site, Unit, compact
 from ..program.groups import places_in, plate_of
 from ..program.holdings import holdings
 from ..program.series import hides_states
@@ -66,17 +67,24 @@ class Expectations:
         sites = [site for unit in self.view.units for site in unit.sites if site.role is Role.OBSERVED]
         reads = {site.name: _log_density for site in sites}
         found = self._over_blocks(reads, curved=True) if self.reruns is None else self._over_runs(self.reruns, reads)
-        rows = []
-        for part in self.plan.parts:
-            unit = part.unit
-            if isinstance(beliefs := self.beliefs.get(unit), Smoothed):
-                forms = self.plan.forms(self.plan.encode(self.params))
-                rows.append(chain_reconstruction(beliefs, forms) * part.scale)
-                continue
-            own = [unit.by_row(s, found[s.name]) for s in unit.sites if s.role is Role.OBSERVED and s.name in found]
-            own += [_by_row(unit, at, self._over_states(unit, at, _log_density)) for at, _ in self._discrete(unit)]
-            rows.append(sum(own, torch.zeros(unit.rows)))
-        return float((torch.cat(rows) * frequencies).where(frequencies > 0, 0).sum())
+        total, sizes = 0.0, [part.unit.rows for part in self.plan.parts]
+        for part, weights in zip(self.plan.parts, frequencies.split(sizes), strict=True):
+            unit, beliefs = part.unit, self.beliefs.get(part.unit)
+            if isinstance(beliefs, Smoothed):
+                rows = chain_reconstruction(beliefs, self.plan.forms(self.plan.encode(self.params))) * part.scale
+            elif isinstance(beliefs, Tables | Nodes) and not (self.reruns or unit.picks):
+                # The engine has scored the observations already, together with the latents, which cost less.
+                weights = weights * part.scale
+                total += _expected_joint(beliefs.tables if isinstance(beliefs, Nodes) else beliefs, weights)
+                latents = [at for at, site in enumerate(unit.sites) if site.role is not Role.OBSERVED]
+                own = [_by_row(unit, at, self._over_states(unit, at, _log_prior)) for at in latents]
+                rows = -sum(own, torch.zeros(unit.rows))
+            else:
+                own = [unit.by_row(s, found[s.name]) for s in unit.sites if s.role is Role.OBSERVED and s.name in found]
+                own += [_by_row(unit, at, self._over_states(unit, at, _log_density)) for at, _ in self._discrete(unit)]
+                rows = sum(own, torch.zeros(unit.rows))
+            total += float((rows * weights).where(weights > 0, 0).sum())
+        return total
 
     @functools.cached_property
     def _gaussian(self) -> dict[Site, Unit]:
@@ -106,8 +114,16 @@ class Expectations:
 
     def _over_states(self, unit: Unit, position: int, read: Read) -> Tensor:
         site, batched = unit.sites[position], {name: value[None] for name, value in self.params.items()}
-        pairs = zip(self._shares(unit, site), _at_each_state(self.view, site, batched), strict=True)
-        return sum((_weighted(share, read(own)) for share, own in pairs), torch.zeros(()))
+        shares, states = self._shares(unit, site), _at_each_state(self.view, site, batched)
+        values = itertools.chain([first := read(next(states))], map(read, states))
+        if len(shares) * compact(first).numel() > first.numel():
+            return sum(itertools.starmap(_weighted, zip(shares, values, strict=True)), torch.zeros(()))
+        table = torch.stack(torch.broadcast_tensors(*map(compact, values))).double()  # it is the same in many rows
+        shares = append_dims(shares, table.dim() - shares.dim())
+        total = (
+            torch.einsum("k...,k...->...", shares, table) if table.isfinite().all() else _weighted(shares, table).sum(0)
+        )
+        return total.expand(first.shape).contiguous()
 
     def _over_runs(self, reruns: Reruns, reads: Mapping[str, Read]) -> dict[str, Tensor]:
         """For a model that branches. Each site counts each combination of its own latents' states once."""
@@ -150,6 +166,12 @@ class Expectations:
         return found
 
 
+def _expected_joint(tables: Tables, weights: Tensor) -> float:
+    """E log p(x, z), with a weight for each row."""
+    shares = sweep_over(tables.factors, tables.latents, tables.plate).backward(weights)[0]
+    return sum(float((own * factor.log_density).sum()) for own, factor in zip(shares, tables.factors, strict=False))
+
+
 def _weighted(share: Tensor, value: Tensor) -> Tensor:
     share = append_dims(share, value.dim() - share.dim())
     return (share * value).where(share > 0, 0)
@@ -157,6 +179,12 @@ def _weighted(share: Tensor, value: Tensor) -> Tensor:
 
 def _log_density(site: Site) -> Tensor:
     return site.weighted_log_prob().expand(site.shape)
+
+
+def _log_prior(site: Site) -> Tensor:
+    """As an engine scores a latent: without its mask and scale."""
+    value = site.value[:1] if site.plates and not site.value.stride(0) else site.value
+    return replace(site, value=value).log_prob().expand(site.shape)
 
 
 def _squared_location(site: Site) -> Tensor:
@@ -186,11 +214,15 @@ def _at_each_state(view: Program, site: Site, params: Mapping[str, Tensor]) -> I
     held = holdings(site.distribution) | {f" {part}": item for part, item in parts.items()}
     values = {path: view.value(item) for path, item in held.items() if isinstance(item, Tensor)}
     tables = dict(zip(values, view.over_states(site, list(values.values()), params), strict=True))
+    shape = (*site.distribution.batch_shape, *site.distribution.event_shape)
     for states in itertools.product(*(range(int(latent.num_states)) for latent in view.scope(site))):
 
         def at(path: str, like: Tensor, states: tuple[int, ...] = states) -> Tensor:
             table = tables[path][0]
-            return table[tuple(state % size for state, size in zip(states, table.shape, strict=False))].expand_as(like)
+            table = table[tuple(state % size for state, size in zip(states, table.shape, strict=False))].expand_as(like)
+            # An argument that is the same in every row is given for one, so that a density works on it once.
+            by_row = site.component is None and site.distribution.batch_shape and like.shape[: len(shape)] == shape
+            return table[:1] if by_row and path[0] != " " and not table.stride(0) else table
 
         own: dict[str, Any] = {part: at(f" {part}", item) for part, item in parts.items()}
         if site.component is not None:  # it has no dimension of time

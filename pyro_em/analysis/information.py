@@ -16,6 +16,7 @@ _STEP = 0.01  # of the differences
 # One standard error costs 0.5 nats where Q is quadratic. Towards a boundary it costs next to nothing, and away a lot.
 _QUADRATIC = 0.1, 5.0
 _LEAST_SHARE = 1e-6
+_MANY = 10  # directions, among which an error cannot hide by being symmetric
 _MOVED = 5e-3  # an entry takes part in a direction that moves it by this much of its own scale
 _NEAR = 0.05  # a gradient from which Newton's method can be trusted
 
@@ -85,11 +86,18 @@ def _pinned_by_a_floor(surface: Surface, edge: Tensor, diagonal: Tensor) -> Tens
     return wider < 0.7 * diagonal
 
 
-def _differences(surface: Surface, centre: Tensor, directions: Tensor) -> Tensor:
-    """Minus the Hessian along the directions, by the five-point rule."""
-    steps = _STEP * torch.tensor([1.0, -1.0, 2.0, -2.0], dtype=centre.dtype)[:, None, None] * directions
-    slopes = (surface.gradient(centre + steps.flatten(0, 1)) @ directions.T).unflatten(0, (4, -1))
-    return (8 * (slopes[1] - slopes[0]) - (slopes[3] - slopes[2])) / (12 * _STEP)
+def _differences(surface: Surface, centre: Tensor, directions: Tensor, unit: float) -> Tensor:
+    """Minus the Hessian along the directions, by central differences; by the five-point rule if those are too rough."""
+
+    def central(step: float) -> Tensor:
+        slopes = surface.gradient(centre + step * torch.cat([directions, -directions])) @ directions.T
+        return (slopes[len(directions) :] - slopes[: len(directions)]) / (2 * step * unit)
+
+    near = central(_STEP)
+    # The error of a difference is not symmetric. It must be far below the least eigenvalue.
+    margin = 1e4 * (near - near.T).norm(dim=0).max() + 1e-3
+    fine = len(near) >= _MANY and not torch.linalg.cholesky_ex(near - margin * torch.eye(len(near))).info
+    return near if fine else (4 * near - central(2 * _STEP)) / 3
 
 
 def _shares(surface: Surface, directions: Tensor, slope: Tensor, unit: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -98,7 +106,7 @@ def _shares(surface: Surface, directions: Tensor, slope: Tensor, unit: float) ->
         return slope[:0], directions[:, :0], slope[:0]
     centre = surface.centre
     for _ in range(3):
-        matrix = _differences(surface, centre, directions) / unit
+        matrix = _differences(surface, centre, directions, unit)
         shares, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
         gradient = vectors.T @ directions @ slope / unit
         # Beside a curved ridge, the ridge itself seems curved, by about the gradient. So step onto it and look again.

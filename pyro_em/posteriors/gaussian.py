@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -22,9 +23,10 @@ from ..families.gaussian import square_root
 from ..program import Site, Unit
 from .affine import Affine, Resolved
 from .blocks import Blocks
-from .elimination import sweep_over, with_infinity
+from .elimination import sweep_over, with_infinity, with_infinity_
 from .gaps import inverse_root
 from .guesses import guessed, principal
+from .linear_rows import LinearRows
 from .normals import Normals
 from .terms import Factor, Forms, Sums, Term
 
@@ -67,24 +69,44 @@ class Gaussian:
                     f'{self.integrals[0].name!r}, so their joint posterior has too many states. Use inference="vae".'
                 )
         self.blocks = Blocks(unit, sites, self.integrals)
-        self.compressed = self._compressed()
 
-    def _compressed(self) -> "Gaussian | None":
-        """With complete data and no class, a few made-up rows with the data's first two moments give the same sums."""
+    @cached_property
+    def _data(self) -> dict[tuple[Affine, int], Tensor]:
+        """The blocks that differ by row, with the rows first; none if anything else does, or there is a class."""
         plate = self.unit.plate
         if plate is None or self.others or self.scope or not self.blocks.aligned:
-            return None
+            return {}
         axes = {term: site.axis(plate) for term, site in self.sites.items()}
         for term, axis in axes.items():
             parts = [part for part in (*term.slopes, term.weight, term.missing, term.base) if part is not None]
             if term.kept[axis] > 1 or any(part.shape[axis] > 1 for part in parts):
-                return None
+                return {}
         data = {(term, n): block.movedim(axes[term], 0) for term in axes for n, block in enumerate(term.blocks)}
         data = {key: block for key, block in data.items() if len(block) > 1}
-        sizes = [block[0].numel() for block in data.values()]
-        if not data or plate.size <= 4 * sum(sizes):
+        return data if plate.size > 4 * sum(block[0].numel() for block in data.values()) else {}
+
+    @cached_property
+    def compressed(self) -> "Gaussian | None":
+        """With complete data and no class, a few made-up rows with the data's first two moments give the same sums."""
+        if not self._data:
             return None
-        rows, total = _same_moments([block.flatten(1) for block in data.values()], self.weights)
+        rows, total = _same_moments([block.flatten(1) for block in self._data.values()], self.weights)
+        return self._on_rows(rows, rows.new_full((len(rows),), total / len(rows)))
+
+    @cached_property
+    def _linear(self) -> "tuple[LinearRows, Gaussian] | None":
+        """Each row's mode and residuals are then affine in its data, so a few made-up rows give them for all."""
+        if not self._data:
+            return None
+        rows = LinearRows([block.flatten(1) for block in self._data.values()])
+        return rows, self._on_rows(rows.probes, None)
+
+    def _on_rows(self, rows: Tensor, weights: Tensor | None) -> "Gaussian":
+        """The engine for other values of `_data`, side by side."""
+        plate, data = self.unit.plate, self._data
+        assert plate is not None
+        axes = {term: site.axis(plate) for term, site in self.sites.items()}
+        sizes = [block[0].numel() for block in data.values()]
         few = replace(plate, size=len(rows))
         made = {key: part.view(-1, *data[key].shape[1:]) for key, part in zip(data, rows.split(sizes, 1), strict=True)}
 
@@ -101,7 +123,6 @@ class Gaussian:
             integrals = tuple(latents[latent] for latent in term.integrals)
             own = shorter(term, axis, columns=last, covariates=next(iter(others), None), integrals=integrals)
             sites[own] = shorter(self.sites[term], axis)
-        weights = rows.new_full((few.size,), total / few.size)
         return Gaussian(Unit((), few), list(sites), sites, list(latents.values()), weights)
 
     @property
@@ -145,7 +166,18 @@ class Gaussian:
         return Solved(resolved, mean, root, worst, [*(term.factor(forms) for term in self.others), integral])
 
     def pointwise(self, forms: Forms) -> Tensor:
-        return with_infinity(sweep_over(self.solve(forms).factors, self.summed, self.unit.plate).pointwise)
+        if self._linear is None:
+            return with_infinity(sweep_over(self.solve(forms).factors, self.summed, self.unit.plate).pointwise)
+        rows, probe = self._linear
+        solved, parts = probe.solve(forms), []
+        first = solved.factors[-1].log_density[:, :1]
+        for (term, site), own in zip(probe.sites.items(), solved.resolved, strict=True):
+            residual = own.residual + times(own.gradient, probe.blocks.by_entry(term, solved.mean, 1))  # type: ignore[arg-type]
+            residual = (residual * term.weights.sqrt()[..., None]).expand(len(first), *term.shape, -1)
+            parts.append(residual.movedim(1 + site.axis(probe.unit.plate), 1).flatten(2))  # type: ignore[arg-type]
+        residuals = torch.cat(parts, 2)
+        peak = first + 0.5 * residuals[:, :1].square().sum(2)
+        return with_infinity_(rows.mapped(residuals, lambda some: some.square_().sum(2)).mul_(-0.5).add_(peak))
 
     def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
         """A factor in `extra` on a Gaussian latent asks for guesses in the place of its posterior, to start from."""
@@ -187,7 +219,12 @@ class Gaussian:
         return Solved(resolved, mean, root, 1.0, [*(term.factor(forms) for term in self.others), nothing])
 
     def posterior(self, forms: Forms) -> Normals:
-        return Normals(self, self.solve(forms))
+        if self._linear is None:
+            return Normals(self, self.solve(forms))
+        rows, probe = self._linear
+        solved = probe.solve(forms)
+        nothing = Factor((), self.plates, solved.mean.new_zeros(1, 1))  # there is no class to weigh
+        return Normals(self, solved._replace(mean=rows.mapped(solved.mean), factors=[nothing]))
 
 
 def _same_moments(blocks: Sequence[Tensor], weights: Tensor | None) -> tuple[Tensor, float]:

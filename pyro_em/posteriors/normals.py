@@ -42,15 +42,16 @@ class Normals:
         engine, size, found = self.engine, self.blocks.size, self.tables.marginals()
         mean, covariance = self.mean.flatten(0, -3) if self.sizes else self.mean[None], self.covariance
         covariance = covariance.expand(*self.sizes, -1, -1, -1).reshape(len(mean), -1, size, size)
-        shares = sweep_over(self.solved.factors, engine.summed, engine.unit.plate).backward(None)[0][len(engine.others)]
-        logits = shares[0].reshape(len(mean), -1).expand(-1, self.blocks.count).T.log()
+        if self.sizes:
+            shares = sweep_over(self.solved.factors, engine.summed, engine.unit.plate).backward(None)[0]
+            logits = shares[len(engine.others)][0].reshape(len(mean), -1).expand(-1, self.blocks.count).T.log()
         for latent, index in self.blocks.index.items():
-            block, own = index[:, 0] // size, index % size
-            shared = covariance.shape[1] == 1 and self.blocks.aligned
-            at, within = (block[:1], own[:1]) if shared else (block, own)
-            parts = mean.flatten(1)[:, index], covariance[:, at[:, None, None], within[..., None], within[:, None]]
+            some = index[:1] if covariance.shape[1] == 1 and self.blocks.aligned else index
+            at, within = some[:, 0] // size, some % size
+            parts = _taken(mean, index), covariance[:, at[:, None, None], within[..., None], within[:, None]]
             if self.sizes:
-                found[latent.name] = marginal(latent, parts[0].movedim(0, 1), parts[1].movedim(0, 1), logits[block])
+                own = logits[index[:, 0] // size]
+                found[latent.name] = marginal(latent, parts[0].movedim(0, 1), parts[1].movedim(0, 1), own)
             else:
                 found[latent.name] = marginal(latent, parts[0][0], parts[1][0])
         return {latent.name: found[latent.name] for latent in engine.latents}
@@ -64,23 +65,25 @@ class Normals:
         return values.reshape(-1, self.blocks.count, *tail)
 
     def _values(self, blocks: Tensor) -> dict[str, Tensor]:
-        flat = blocks.flatten(1)
         return {
-            latent.name: flat[:, index].reshape((len(flat), *sum(shapes_of(latent), ())))
+            latent.name: _taken(blocks, index).reshape((len(blocks), *sum(shapes_of(latent), ())))
             for latent, index in self.blocks.index.items()
         }
 
     def best(self) -> dict[str, Tensor]:
+        chosen = self._peaks() if self.engine.summed else {}
+        means = self._values(self._given(self.mean, chosen, 1))
+        return values_of(chosen) | {name: own[0] for name, own in means.items()}
+
+    def _peaks(self) -> dict[Site, Tensor]:
+        """The states under which the joint density, and not its integral, is highest."""
         engine, (*others, integral) = self.engine, self.solved.factors
         volume = self.solved.root.diagonal(0, -2, -1).log().sum(-1)
         volume = volume if engine.plates else volume.expand(*volume.shape[:-1], self.blocks.count).sum(-1)
         peaks = Tables(
             [*others, integral._replace(log_density=integral.log_density - volume)], engine.summed, engine.unit.plate
         )
-        chosen = peaks.walk(lambda _, logits: logits.max(-1).indices, maximise=True)
-        return values_of(chosen) | {
-            name: own[0] for name, own in self._values(self._given(self.mean, chosen, 1)).items()
-        }
+        return peaks.walk(lambda _, logits: logits.max(-1).indices, maximise=True)
 
     def draw(self, count: int) -> dict[str, Tensor]:
         chosen = self.tables.drawn(count)
@@ -96,3 +99,8 @@ class Normals:
             conditional = Conditional(latent, known, mean, tril, index)
             known = conditional.filled(choose(latent, conditional))
         return chosen
+
+
+def _taken(blocks: Tensor, index: Tensor) -> Tensor:
+    """The entries at these places of the flattened blocks, for each line of the first dimension."""
+    return blocks.flatten(1).gather(1, index.reshape(1, -1).expand(len(blocks), -1)).view(len(blocks), *index.shape)

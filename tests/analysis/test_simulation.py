@@ -113,3 +113,25 @@ def test_a_multinomial_is_drawn_only_with_the_totals_of_the_data():
     for draw in lambda: fit.sample(uneven), pyro_em.fit(model, uneven, progress=False).sample:
         with pytest.raises(pyro_em.IntractableError, match=r"'counts'.*other totals"):
             draw()
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_gaussian_mixture_is_drawn_with_its_own_moments_and_in_no_order(full):
+    locs, trils = torch.tensor([[0.0, 0.0], [20.0, 5.0]]), torch.tensor([[[1.0, 0], [0.8, 0.5]], [[2.0, 0], [-1, 1]]])
+    trils = trils if full else trils * torch.eye(2)
+
+    def model(x, shift):
+        with pyro.plate("rows", len(x)):
+            z = pyro.sample("z", dist.Categorical(logits=torch.tensor([1.0, 3.0]).log()))
+            loc = locs[z] + shift
+            diagonal = dist.Normal(loc, trils.diagonal(0, 1, 2)[z]).to_event(1)
+            pyro.sample("x", dist.MultivariateNormal(loc, (trils @ trils.mT)[z]) if full else diagonal, obs=x)
+
+    x, by_row = torch.zeros(20_000, 2), 100.0 * torch.arange(20_000)[:, None]
+    fitted = pyro_em.fit(model, x[:9], 0.0)
+    for shift in 0.0, by_row:
+        drawn = (fitted.sample(x, shift, seed=0)["x"] - shift).to(locs.dtype)
+        second = drawn[:, 0] > 8
+        assert second[:5000].double().mean() == pytest.approx(0.75, abs=0.025)
+        for own, loc, tril in zip((drawn[~second], drawn[second]), locs, trils, strict=True):
+            assert torch.allclose(own.mean(0), loc, atol=0.06) and torch.allclose(own.T.cov(), tril @ tril.T, atol=0.15)

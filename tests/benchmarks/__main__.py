@@ -6,7 +6,7 @@ env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE python tests/benchmarks [SECTION ..
 import importlib
 import sys
 
-SECTIONS = ["steps", "jobs", "chains", "continuous", "engines", "general", "scaling", "streams", "vae"]
+SECTIONS = ["steps", "jobs", "chains", "continuous", "engines", "general", "methods", "scaling", "streams", "vae"]
 
 for section in sys.argv[1:] or SECTIONS:
     if section not in SECTIONS:

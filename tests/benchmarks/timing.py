@@ -7,12 +7,12 @@ import time
 REST = 0.15
 
 
-def medians(sides, rounds=5, calls=1):
+def medians(sides, rounds=5, calls=1, rest=REST):
     """Median seconds for a call of each side. The sides alternate, and each has an untimed first turn."""
     times = {name: [] for name in sides}
     for turn in range(rounds + 1):
         for name, side in sides.items():
-            time.sleep(REST)
+            time.sleep(rest)
             for _ in range(calls.get(name, 1) if isinstance(calls, dict) else calls):
                 began = time.perf_counter()
                 side()
