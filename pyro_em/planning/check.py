@@ -16,6 +16,7 @@ from ..posteriors.listed import look_up, sample_states, values_of
 from ..posteriors.schedule import Layout
 from ..program import Call, Plate, Site
 from ..program.hidden import duration, hides_chain
+from ..program.scope import uncollected
 from .entry_check import Path, Trial, agree
 from .independence import probe
 from .plan import Part, Plan
@@ -44,6 +45,7 @@ def disagreement(plan: Plan) -> str | None:
     return _compare(plan, params, None, program.call, cast=True)
 
 
+@uncollected()
 def _compare(plan: Plan, params: Mapping[str, Tensor], rows: int | None, call: Call, cast: bool) -> str | None:
     forms = plan.forms(plan.encode(params))
     parts: list[Any] = [part for part in plan.parts if hasattr(part.engine, "factors") and not part.unit.picks]

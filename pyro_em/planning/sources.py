@@ -168,7 +168,8 @@ class Density:
         # As a shape parameter heads for infinity, huge lgamma terms cancel, and their rounding would pass for a gain.
         # Taking off a bound on that rounding stops it near 1e6, and is otherwise too small to see.
         for gamma in gammas:
-            largest = gamma.nan_to_num(0, 0, 0).abs().reshape(len(gamma), -1).amax(1)
+            terms = gamma.nan_to_num(0, 0, 0).reshape(len(gamma), -1)
+            largest = terms.amax(1).maximum(-terms.amin(1))  # the second derivative of `abs` imports torch's compiler
             value = value - 1e-15 * largest.view(-1, *[1] * (value.dim() - 1))
         return value.clamp(min=IMPOSSIBLE)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch import distributions as td
 
 from .holdings import with_holdings
+from .shapes import free_shape
 from .sites import JOINT_NORMALS, Plate, Site, support_of
 
 MOST_DIMENSIONS = 3
@@ -31,7 +32,7 @@ def dimensions(site: Site) -> int:
     """Of the latent at one place in its plates."""
     site = regrouped(site)
     shape = (*site.shape[len(site.shape) - site.event_rank :], *site.distribution.event_shape)
-    return math.prod(td.biject_to(support_of(site.distribution)).inverse_shape(shape))
+    return math.prod(free_shape(td.biject_to(support_of(site.distribution)), shape))
 
 
 def spacing_and_radius(level: int) -> tuple[float, float]:
@@ -70,7 +71,7 @@ def on_grid(site: Site, level: int) -> tuple[Tensor, Tensor, Tensor]:
         len(site.shape) - site.event_rank,
         (*site.shape[len(site.shape) - site.event_rank :], *prior.event_shape),
     )
-    shape = td.biject_to(support_of(prior)).inverse_shape(own)
+    shape = free_shape(td.biject_to(support_of(prior)), own)
     standard = (volume - 0.5 * (noise.square() + math.log(2 * math.pi)).sum(1)).view(-1, *[1] * batch)
     value, stretch = _from_noise(prior, noise.view(-1, *[1] * batch, *shape))
 

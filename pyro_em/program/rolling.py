@@ -9,10 +9,12 @@ from .groups import grouped
 from .hidden import hides_chain, roll_hidden
 from .loops import roll_loops
 from .program import Program, Unit
+from .scope import uncollected
 from .sites import Role
 from .templates import Irregular
 
 
+@uncollected()
 def rolled(program: Program) -> Program:
     """A view in which each chain is one unit with a `timeline`, and long data has `picks`; or the program itself."""
     if program.tape.escaped:

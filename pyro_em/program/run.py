@@ -17,7 +17,7 @@ from ..errors import DataError
 from .casting import Casting, is_gap
 from .grids import dimensions, nodes, on_grid, regrouped
 from .schema import Columns
-from .scope import open_chains, plates_indexed_by, unhandled, unscoped_loops, whole_statements
+from .scope import open_chains, plates_indexed_by, uncollected, unhandled, unscoped_loops, whole_statements
 from .sites import MOST_STATES, OnGrid, Parameter, Plate, Role, Site, support_of
 from .statements import append_dims, describe, for_batch, peel
 from .tape import Tape
@@ -80,6 +80,7 @@ class Run(Messenger):
 
         try:
             with (
+                uncollected(),
                 unhandled(),
                 pyro.validation_enabled(False),
                 plates_indexed_by(indices),

@@ -1,5 +1,6 @@
-"""Borrow Pyro's and torch's global state for a while, and give it back."""
+"""Borrow Python's, Pyro's and torch's global state for a while, and give it back."""
 
+import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -52,6 +53,18 @@ def unhandled() -> Iterator[None]:
         yield
     finally:
         stack[:], dims[:] = saved
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """Pause Python's cycle collector, which would walk the whole heap again and again as a loop's sites pile up."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

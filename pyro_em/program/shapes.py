@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import Transform
 
 
 def compact(tensor: Tensor) -> Tensor:
@@ -20,6 +21,11 @@ def without_repeats(tensor: Tensor, dims: int) -> Tensor:
         if tensor.shape[dim] > 1 and torch.equal(tensor, tensor.narrow(dim, 0, 1).expand_as(tensor)):
             tensor = tensor.narrow(dim, 0, 1)
     return tensor
+
+
+def free_shape(transform: Transform, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """As `transform.inverse_shape`, which imports SymPy even for a map of single numbers."""
+    return transform.inverse_shape(shape) if transform.codomain.event_dim else shape
 
 
 def broadcast_shape(*shapes: Sequence[int]) -> tuple[int, ...]:

@@ -12,9 +12,11 @@ from ..errors import DataError
 from .casting import map_operands
 from .graph import Node, Value, ancestors, inputs_of
 from .program import Program
+from .scope import uncollected
 from .sites import Role, Site, base_constraint, support_of
 
 
+@uncollected()
 def validate(program: Program) -> frozenset[str]:
     """Raise `ValueError` for data or initial values that the model cannot take. Return the sites with bad padding."""
     for parameter in program.parameters.values():

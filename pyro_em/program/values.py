@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints, transform_to
 
+from .shapes import free_shape
 from .sites import Site, base_constraint, support_of
 
 
@@ -24,7 +25,7 @@ def some_value(distribution: Any, dtype: torch.dtype) -> Tensor:
         transform = transform_to(support)
     except NotImplementedError:
         return distribution.sample()
-    return transform(torch.full(transform.inverse_shape(distribution.event_shape), 0.1, dtype=dtype))
+    return transform(torch.full(free_shape(transform, distribution.event_shape), 0.1, dtype=dtype))
 
 
 def centre_of(site: Site) -> Tensor | None:

@@ -1,5 +1,7 @@
 """Every wording of a chain is rolled up, and gives the answers of brute force and of the unrolled model."""
 
+import gc
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -183,3 +185,35 @@ def test_a_change_of_a_numpy_scalar_or_of_an_attribute_is_seen():
     em = pyro_em.ExactEM(model)
     for column, model.sd in [(0, 1.0), (0, 1.0), (1, 1.0), (1, 3.0)]:
         assert em.evaluate_loss(Y, np.int64(column)) == pytest.approx(enumerated_loss(model, Y, column).item())
+
+
+def odd_at_77(change):
+    def model(counts):
+        moves, rates, state = table("moves", 2, 2), pyro.param("rates", torch.tensor([2.0, 5.0])), 0
+        for t in pyro.markov(range(len(counts))):
+            state = pyro.sample(f"state_{t}", dist.Categorical(moves[state]))
+            own = rates * 1.0
+            pyro.sample(f"count_{t}", dist.Poisson((change(own) if t == 77 else own)[state]), obs=counts[t])
+
+    return model
+
+
+def test_one_odd_step_of_a_long_loop_is_seen():
+    def through_a_view(rates):
+        rates[:].mul_(3)
+        return rates
+
+    counts = torch.arange(90) % 7
+    fit = at_start(odd_at_77(lambda rates: 3 * rates), counts)
+    forward = torch.eye(2)[0]
+    for t, count in enumerate(counts):
+        emission = dist.Poisson(fit.params["rates"] * (3 if t == 77 else 1))
+        forward = forward @ fit.params["moves"] * emission.log_prob(count).exp()
+    assert fit.log_likelihood == pytest.approx(forward.sum().log().item(), abs=1e-9)
+    with pytest.raises(pyro_em.IntractableError):  # no graph shows the write, so it is for the check to find
+        at_start(odd_at_77(through_a_view), counts)
+    with pytest.raises(ValueError, match=r"'count_77'.*holds -1"):
+        at_start(odd_at_77(lambda rates: rates), counts.index_fill(0, torch.tensor(77), -1))
+    with pytest.raises(ValueError, match=r"'count_77'.*covariate"):
+        at_start(odd_at_77(lambda rates: rates * torch.tensor(torch.nan)), counts)
+    assert gc.isenabled()
