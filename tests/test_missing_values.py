@@ -187,3 +187,11 @@ def test_the_search_leaves_a_saddle_though_coordinates_are_missing(rows):
     x = torch.randn(rows, 3) + 8 * (torch.arange(rows)[:, None] % 2)
     locs = pyro_em.fit(model, x.masked_fill(torch.rand(rows, 3) < 0.2, torch.nan), seed=0).params["locs"]
     torch.testing.assert_close(locs.sort(0).values, torch.tensor([[0.0] * 3, [8.0] * 3]), atol=0.5, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_gappy_data_far_from_zero_converges_to_the_same_likelihood(seed):
+    torch.manual_seed(seed)
+    x = two_clusters(200, 3).masked_fill(torch.rand(200, 3) < 0.2, torch.nan)
+    near, far = (pyro_em.fit(gaussian_mixture.model, x + shift, starts=1) for shift in (0, 1e8))
+    assert far.converged and far.log_likelihood == pytest.approx(near.log_likelihood, abs=1e-4)

@@ -107,11 +107,11 @@ class ExactEM:
                 )
             self._may_subsample = False  # until the model does something else
             with plan.stepping():
-                theta, expectation = self._theta, plan.expect(self._theta)
-            objective = float(expectation.objective)
+                log_likelihood, statistics, _ = plan.expect_under(plan.forms(theta := self._theta), {})
+                objective = float(plan.with_prior(theta, log_likelihood))
             if not math.isfinite(objective):
                 diagnosis.raise_for_start(plan, theta)
-            self._pending = plan, lambda: plan.maximise(theta, expectation.statistics, thorough=True)[0]
+            self._pending = plan, lambda: plan.maximise(theta, statistics, thorough=True)[0]
             return -objective
 
     def _expect_minibatch(self, subsampled: Subsampled, call: Call, plates: Mapping[str, Subsample]) -> float:

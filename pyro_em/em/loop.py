@@ -242,7 +242,8 @@ class Climbs:
         return gained
 
     def _step(self, climb: Climb, update: Update, place: int, gain: float) -> bool:
-        if not -max(8 * (climb.rounding + update.rounding), 1e-12 * abs(climb.objective)) <= gain < math.inf:
+        slack = max(8 * (climb.rounding + update.rounding), 1e-12 * abs(climb.objective))
+        if not (gain < math.inf and (gain >= -slack or gain >= -8 * self.plan.cancellation(climb.theta[None]))):
             climb.status = (
                 f"stopped: the next step would change the objective by {gain:.3g}, which EM cannot do exactly"
             )

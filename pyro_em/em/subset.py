@@ -18,7 +18,8 @@ FEWEST_SERIES = 8
 def small_plan(plan: Plan, weights: Tensor | None) -> Plan | None:
     """The plan for some of the rows, or for stretches of long series; None if the data is small or cannot be cut."""
     program, call, rows = plan.program, plan.program.call, None
-    size = max(SUBSET, 256 * max((int(site.num_states) for site in plan.view.summed), default=1))
+    size = SUBSET if plan.all_in_kernel else SUBSET // 2  # a row costs torch some fifty times as much
+    size = max(size, 256 * max((int(site.num_states) for site in plan.view.summed), default=1))
     steps = max(unit.timeline.steps if unit.timeline else 1 for unit in plan.view.units)
     wanted = max(size // steps, FEWEST_SERIES)
     if program.row_plate is not None and program.rows >= 4 * wanted:

@@ -23,7 +23,7 @@ class _Gaussian(Family):
 
     def sharpness(self, tables: Tables, form: Form, floor: Tensor | None) -> Tensor | None:
         assert isinstance(form, Quadratic) and floor is not None
-        return (form.root * floor[..., None, :]).square().sum((-2, -1)).sqrt()
+        return torch.linalg.vector_norm(form.root * floor.unsqueeze(-2), dim=(-2, -1))
 
 
 def _with_scale(

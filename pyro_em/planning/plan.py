@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..families import Form, Statistics, Tables
+from ..families import Form, Quadratic, Statistics, Tables
 from ..posteriors import Cells, Engine, Factor, Forms, Posterior, gather
 from ..program import Plate, Program, Role, Site, Unit
 from .closed import ClosedBlock
@@ -143,7 +143,9 @@ class Plan:
 
     def forms(self, theta: Tensor) -> dict[Cells, Form]:
         """The natural parameters of every set of cells."""
-        return self.forms_and_sharpness(theta)[0]
+        if self.numeric.sources:
+            return self.forms_and_sharpness(theta)[0]
+        return self._closed_forms(self.split(theta)[0])
 
     def forms_and_sharpness(self, theta: Tensor) -> tuple[dict[Cells, Form], Tensor]:
         """Those, and how near each thing that can collapse is to its floor, where it is 1."""
@@ -165,8 +167,11 @@ class Plan:
         forms, sharpness = self.forms_and_sharpness(theta)
         log_likelihood, statistics, rounding = self.expect_under(forms, {})
         log_likelihood = log_likelihood.expand(len(theta))
-        objective = log_likelihood + self.prior_at(self.decode(theta)) if self.program.priors else log_likelihood
-        return Expectation(objective, log_likelihood, statistics, rounding, sharpness)
+        return Expectation(self.with_prior(theta, log_likelihood), log_likelihood, statistics, rounding, sharpness)
+
+    def with_prior(self, theta: Tensor, log_likelihood: Tensor) -> Tensor:
+        """The objective."""
+        return log_likelihood + self.prior_at(self.decode(theta)) if self.program.priors else log_likelihood
 
     def expect_under(
         self, forms: Forms, potentials: Mapping[Site, Tensor]
@@ -181,6 +186,17 @@ class Plan:
         total = sum((each.log_likelihood for each in sums[1:]), sums[0].log_likelihood)
         statistics = gather([piece for each in sums for piece in each.parts])
         return total, statistics, sum(each.rounding for each in sums)
+
+    def cancellation(self, theta: Tensor) -> float:
+        """The rounding of the log-likelihood where torch takes residuals of values many deviations from 0."""
+        forms, total = self.forms(theta), 0.0
+        for part in self.parts:
+            weight = 1.0 if part.weights is None else float(part.weights.square().mean().sqrt())
+            for term in part.engine.terms:
+                if term.cells is not None and isinstance(form := forms[term.cells], Quadratic):
+                    distance = (form.root.abs() @ term.magnitudes).nan_to_num().max().clamp(max=1e10)
+                    total += 2e-16 * float(distance) * weight * math.sqrt(math.prod(term.shape) * term.cells.width)
+        return total
 
     def maximise(
         self, theta: Tensor, statistics: Mapping[Cells, Statistics], thorough: bool, lanes: Sequence[int] = ()

@@ -66,10 +66,6 @@ class Pooled(Plan):
             self.with_prior(theta, log_likelihood), log_likelihood, statistics, float(rounding.max()), sharpness
         )
 
-    def with_prior(self, theta: Tensor, log_likelihood: Tensor) -> Tensor:
-        """The objective."""
-        return log_likelihood + self.prior_at(self.decode(theta)) if self.program.priors else log_likelihood
-
     def sums(self, theta: Tensor) -> Sums:
         """One pass, unless this is one θ of the last."""
         known = (self._last[0] == theta).all(1).nonzero() if self._last and len(theta) == 1 else theta[:0]

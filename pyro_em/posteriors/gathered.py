@@ -59,6 +59,10 @@ class Gathered(Term):
         return self.inner.summed(weights.expand(*weights.shape[: 1 + len(self.scope)], *self.inner.shape), forms)
 
     @property
+    def blocks(self) -> list[Tensor]:
+        return self.inner.blocks
+
+    @property
     def seconds(self) -> float:
         return self.inner.seconds
 

@@ -123,6 +123,16 @@ class Term:
         return TORCH_SECONDS * math.prod(latent.num_states for latent in self.scope) * math.prod(self.shape) * width
 
     @property
+    def blocks(self) -> list[Tensor]:
+        """The parts of T(x), side by side."""
+        return [] if self.columns is None else [self.columns]
+
+    @property
+    def magnitudes(self) -> Tensor:
+        """The mean size of each entry of T(x)."""
+        return torch.cat([block.abs().reshape(-1, block.shape[-1]).mean(0) for block in self.blocks])
+
+    @property
     def differs_by_row(self) -> bool:
         """Whether its cells differ along its longest plate."""
         shape = self.places.shape if self.cell is not None else self.cells.shape if self.cells else ()
