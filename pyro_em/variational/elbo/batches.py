@@ -47,6 +47,10 @@ class Batcher:
             return Batch(rows, call, self.layout.rows / len(rows))
         return Batch(rows, self._program.take(rows))
 
+    def least(self) -> Batch:
+        """The smallest batch, for a run whose rows do not matter."""
+        return self(None if self.style is None else torch.arange(2))
+
     def chunks(self, size: int, rows: Tensor | None = None) -> Iterator[Batch]:
         """Batches of at most about `size` that cover `rows`, or all rows, in order."""
         if rows is None and (self.style is None or size >= self.layout.rows):

@@ -40,10 +40,9 @@ def added(tensors: Iterable[Tensor]) -> Tensor:
 class Grid:
     """The joint states of the listed latents: those that the guide draws, then those that it leaves to the model."""
 
-    def __init__(self, layout: Layout, drawn: Iterable[str], list_guided: bool = True) -> None:
+    def __init__(self, layout: Layout, drawn: Iterable[str]) -> None:
         self.layout = layout
         self.guided, self.left = layout.listed(set(drawn))
-        self.guided = self.guided if list_guided else []
         self.latents = self.guided + self.left
         self.of_unit: dict[int | None, list[Site]] = defaultdict(list)
         slots: dict[tuple, int] = {}

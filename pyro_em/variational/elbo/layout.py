@@ -1,7 +1,7 @@
 """Where a model's rows are, and which of its discrete latents a bound can sum over."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...errors import IntractableError
-from ...planning.tractable import require_whole_values as require_whole_values
+from ...planning.tractable import require_whole_values
 from ...program import MOST_STATES, Call, Plate, Program, Role, Site
 from ...program.modules import module_mode
 from ...program.sites import JOINT_NORMALS
@@ -61,6 +61,16 @@ class Layout:
     @property
     def rows(self) -> int:
         return self.program.rows if self.plate is None else self.plate.size
+
+    @property
+    def row_axis(self) -> int:
+        """The rows' dimension, from the end, in a tensor that `arrange` has made."""
+        assert self.plate is not None
+        return self.plates.index(self.plate) - len(self.plates) - 1
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        """Such tensors for successive chunks of the rows, as one."""
+        return parts[0] if len(parts) == 1 else torch.cat(list(parts), self.row_axis)
 
     @property
     def has_shared_latents(self) -> bool:

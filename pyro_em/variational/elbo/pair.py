@@ -1,6 +1,7 @@
 """Run a guide and its model under every listed state of the discrete latents, and collect their terms."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -14,6 +15,7 @@ from ...program import Call, Parameter, Plate, Reading, Role, Site, default_dtyp
 from ...program.casting import Casting
 from ...program.drawing import Drawn, Pick, SafeLogs, value_shape
 from ...program.mapping import mapped
+from ...program.modules import module_mode
 from . import picks
 from .batches import Batch
 from .grid import Factor, Grid
@@ -56,11 +58,10 @@ class Pair:
         proposal: Proposal,
         dtype: torch.dtype = torch.float64,
         spread: frozenset[str] = frozenset(),
-        list_states: bool = True,
     ) -> None:
         self.layout, self.program, self.proposal = layout, layout.program, proposal
         self.dtype, self.spread = dtype, spread
-        self.grid = Grid(layout, proposal.names, list_states)
+        self.grid = Grid(layout, proposal.names)
         self.parameters = {**self.program.parameters, **proposal.parameters}
         self.owners = [owner for owner in (self.program.call.model, proposal.owner) if owner is not None]
         self.whole = Batch(None, self.program.call)
@@ -70,6 +71,23 @@ class Pair:
         """The latents that the guide draws at random."""
         latents = {site.name for site in self.layout.latents if site not in self.grid.latents} | self.spread
         return [name for name in self.proposal.names if name in latents]
+
+    @property
+    def initial(self) -> dict[str, Tensor]:
+        """The initial value of every parameter."""
+        return {name: item.value for name, item in self.parameters.items()}
+
+    @contextmanager
+    def trial(self) -> Iterator[list[torch.nn.Module]]:
+        """For runs that must leave no trace in the generator or in a module. Yields the modules that they call."""
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), module_mode(False, *self.owners) as met:
+            yield met
+
+    def modules(self, values: Mapping[str, Tensor], batch: Batch | None = None) -> list[torch.nn.Module]:
+        """The modules that the pair calls."""
+        with self.trial() as met:
+            self.evaluate(values, batch)
+        return met
 
     @property
     def pools_rows(self) -> bool:

@@ -72,8 +72,8 @@ class Scorer:
                 yield self._term("penalty", site, self.prior_at(site))
             else:
                 yield from self._observation(site)
-        for name in self.drawn.keys() - {site.name for site in sites}:  # auxiliary sites, and a guide's factors
-            site = self.drawn[name]
+        scored = {site.name for site in sites}
+        for site in (site for name, site in self.drawn.items() if name not in scored):  # auxiliary sites and factors
             log_q = self._weighted(site.log_prob(), site, site)
             yield self._term("guide" if self.wanted is Wanted.WEIGHTS else "divergence", site, log_q)
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from ...program.drawing import value_shape
-from ...program.modules import module_mode
 from . import picks
 from .batches import Batcher, Style
 from .grid import added
@@ -29,17 +28,10 @@ def chunk_size(pair: Pair) -> int:
     return max(16, min(CHUNK_ENTRIES // row_entries(pair), 8192))
 
 
-def modules_of(pair: Pair, values: Mapping[str, Tensor], batcher: Batcher | None = None) -> list[torch.nn.Module]:
-    """The modules that the pair calls."""
-    batch = None if batcher is None or batcher.style is None else batcher(torch.arange(2))
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), module_mode(False, *pair.owners) as met:
-        pair.evaluate(values, batch)
-    return met
-
-
 def find_batcher(pair: Pair, values: Mapping[str, Tensor], way: Way | None = None) -> Batcher:
     """A batcher in the first style under which the rows keep their terms; failing that, one that never splits."""
-    styles: tuple[Style, ...] = ("plate", "arguments")
+    # A model that ignores its plate's subsample runs on all the rows before it fails, so that style is not tried idly.
+    styles: tuple[Style, ...] = ("plate", "arguments") if pair.program.subsample_sizes else ("arguments", "plate")
     return Batcher(pair.layout, next((style for style in styles if splits(pair, values, style, way)), None))
 
 
@@ -64,7 +56,7 @@ def splits(pair: Pair, values: Mapping[str, Tensor], style: Style, way: Way | No
     batcher, way = Batcher(layout, style), way or Way(pick=picks.centre)
 
     def terms(rows: Tensor | None) -> Tensor:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), module_mode(False, *pair.owners):
+        with pair.trial():
             found = pair.evaluate(nudged, batcher(rows), way)
         local = [f for f in found.of("data", "prior", "divergence") if layout.plate in f.plates]
         summed = (pair.grid.sum_to(f.holding(f.values.nan_to_num(0, 0, 0)), [layout.plate]) for f in local)

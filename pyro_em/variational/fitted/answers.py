@@ -98,10 +98,8 @@ class Answers:
         found = {}
         for site, table in zip(sites, tables, strict=True):
             if frequencies is not None and self.layout.plate in site.plates:
-                table = table.movedim(self._row_axis, -1)
-                table = torch.where(frequencies > 0, table * frequencies / frequencies.mean(), 0).movedim(
-                    -1, self._row_axis
-                )
+                shares = (frequencies / frequencies.mean()).view(-1, *[1] * (-1 - self.layout.row_axis))
+                table = torch.where(shares > 0, table * shares, 0)
             found[site.name] = table.reshape(-1, table.shape[-1]).mean(0)
         return found
 
@@ -135,9 +133,4 @@ class Answers:
         return self._joined(parts)
 
     def _joined(self, parts: list[list[Tensor]]) -> list[Tensor]:
-        return parts[0] if len(parts) == 1 else [torch.cat(same, self._row_axis) for same in zip(*parts, strict=True)]
-
-    @property
-    def _row_axis(self) -> int:
-        assert self.layout.plate is not None
-        return self.layout.plates.index(self.layout.plate) - len(self.layout.plates) - 1
+        return [self.layout.joined(same) for same in zip(*parts, strict=True)]

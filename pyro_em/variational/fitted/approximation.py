@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...kernels.checksum import checksum
 from ...method import Options
-from ...program import Bound, Call, Program, Role, isolated, record
+from ...program import Bound, Call, Program, isolated, record
 from ...program.graph import leaves
 from ...program.modules import Buffers, module_mode
 from ...program.scope import unhandled
@@ -19,10 +20,10 @@ from ..chains.continuous import ChainPair
 from ..chains.encoder import StepEncoder
 from ..elbo.layout import Layout
 from ..elbo.pair import Pair
-from ..elbo.splitting import find_batcher, modules_of, splits
-from ..guides.amortized import MODE, AmortizedGuide, point_masses
+from ..elbo.splitting import find_batcher, splits
+from ..guides.amortized import AmortizedGuide
 from ..guides.proposals import propose
-from ..guides.statements import drawing_gaps
+from ..guides.statements import MODE, drawing_gaps, point_masses
 from ..loop.trainer import Trainer
 from . import importance
 from .answers import Answers
@@ -124,7 +125,7 @@ class Approximation:
             pair = Pair(layout, propose(guide, layout))
             if differing := sorted(pair.proposal.parameters.keys() ^ state["values"].keys()):
                 raise ValueError(f"this is not the guide that was fitted: only one has the parameter {differing[0]!r}")
-            buffers = Buffers(modules_of(pair, {**params, **state["values"]}), torch.float64, state["buffers"])
+            buffers = Buffers(pair.modules({**params, **state["values"]}), torch.float64, state["buffers"])
         return cls(program, guide, params, state["values"], buffers, state["trained_on"])
 
     def _paired(self, program: Program) -> tuple[Answers, Callable[..., Any]]:
@@ -200,9 +201,8 @@ class FittedGuide(Bound):
         owner, trained = self.approximation, self.approximation.program
         with unhandled(), isolated(0):
             same = owner._last is not None and digest_of(call) == digest_of(owner._last[0].call)
-            roles = {site.name: "integrate" for site in trained.sites if site.role is Role.INTEGRATED}
             reading = replace(trained.reading, values=owner.params)
-            program = owner._last[0] if same and owner._last else record(call, reading, roles, strict=False)
+            program = owner._last[0] if same and owner._last else record(call, reading, trained.roles, strict=False)
             answers, guide = owner._paired(program)
         if isinstance(answers, ChainAnswers):
             draw = answers.sample_statements
@@ -219,8 +219,7 @@ def digest_of(call: Call) -> str:
     given = [list(item.values()) if isinstance(item, dict) else item for item in (*call.args, *call.kwargs.values())]
     for item in leaves(given):
         if isinstance(item, Tensor):
-            digest.update(repr(item.shape).encode())
-            digest.update(item.detach().double().contiguous().view(-1).numpy().data)
+            digest.update(repr((item.shape, checksum(item.detach().double().numpy(), 1))).encode())
         elif isinstance(item, int | float | str | None):
             digest.update(repr(item).encode())
     return digest.hexdigest()

@@ -17,8 +17,8 @@ from ..chains.banded import Solution, covariances
 from ..chains.continuous import ChainPair
 from ..chains.path import Thread
 from ..elbo.scoring import mean_of
-from ..guides.amortized import subsampled_plates, within
 from ..guides.heads import gaussian
+from ..guides.statements import subsampled_plates, within
 from .answers import Answers
 
 # Entries that the draws made together may hold.

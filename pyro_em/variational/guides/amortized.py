@@ -1,18 +1,17 @@
 """The automatic guide: a network from each row's data to a distribution for each of its latents."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
 import pyro
-import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 from ...data import convert
 from ...posteriors.listed import state_of
-from ...program import Call, Program, Reading, Role, Site, record
+from ...program import Call, Program, Reading, Role, record
 from ...program.drawing import enumerating
 from ...program.modules import module_mode
 from ..elbo.grid import Grid
@@ -20,10 +19,8 @@ from ..elbo.layout import UNOBSERVED, Layout
 from .features import WIDE, Coding, Source
 from .heads import Head, context_of, heads_of
 from .inputs import Inputs, Slot, slots_of
-from .statements import drawing_gaps
+from .statements import drawing_gaps, point_masses, subsampled_plates, within
 
-# The suffix of the parameter that holds a global latent's value.
-MODE = "_mode"
 Emit = Callable[[Head, Slot, Any], Tensor]
 
 
@@ -160,7 +157,7 @@ class AmortizedGuide(nn.Module):
     def adopt(self, program: Program) -> None:
         """Read the model from now on as this program did, with its parameters and the roles of its sites."""
         self._reading, self._last = replace(program.reading, parameters=program.parameters, fixed=frozenset()), None
-        self._roles = {site.name: "integrate" for site in program.sites if site.role is Role.INTEGRATED}
+        self._roles = program.roles
 
     def _prepared(self, args: tuple, kwargs: Mapping[str, Any]) -> tuple[Program, Inputs]:
         """The model read on these arguments. A model that subsamples gets the same ones each time: read them once."""
@@ -205,18 +202,6 @@ def heads_from(saved: Sequence[Mapping[str, Any]]) -> list[Head]:
     return [Head(**head) for head in heads]
 
 
-def point_masses(program: Program, skipped: Collection[str] = ()) -> dict[str, Tensor]:
-    """Guide statements for the latents that have the role of a parameter."""
-    values = {}
-    for site in (site for site in program.sites if site.role is Role.MODE and site.name not in skipped):
-        item = program.parameters[site.name]
-        value = pyro.param(site.name + MODE, item.value.to(torch.get_default_dtype(), copy=True), item.constraint)
-        with within(site, {}):
-            event_dim = site.event_rank + len(site.distribution.event_shape)
-            values[site.name] = pyro.sample(site.name, dist.Delta(value, event_dim=event_dim))
-    return values
-
-
 def _split(numbers: Tensor, heads: list[Head]) -> dict[str, Tensor]:
     parts = numbers.split([head.size for head in heads], -1) if len(heads) > 1 else [numbers]
     return {head.name: part for head, part in zip(heads, parts, strict=True)}
@@ -232,23 +217,3 @@ def _same(one: list, other: list) -> bool:
 
 def _equal(item: Any, other: Any) -> bool:
     return isinstance(item, int | float | str | None) and type(item) is type(other) and item == other
-
-
-def subsampled_plates(program: Program) -> dict[str, Any]:
-    """The plates that the model subsamples. The guide draws their indices, and Pyro replays them to the model."""
-    dims = {plate.name: plate.dim for site in program.sites for plate in site.plates}
-    rows = Layout(program).plate if program.subsample_sizes else None
-    return {
-        name: pyro.plate(name, size, subsample_size if rows and name == rows.name else None, dim=dims.get(name))
-        for name, (size, subsample_size) in program.subsample_sizes.items()
-    }
-
-
-@contextmanager
-def within(site: Site, plates: Mapping[str, Any]) -> Iterator[None]:
-    """The site's plates: those given, and otherwise new ones."""
-    with ExitStack() as stack:
-        for plate in site.plates:
-            if plate.name:  # with no size, a plate leaves the model's own indices alone
-                stack.enter_context(plates.get(plate.name) or pyro.plate(plate.name, dim=plate.dim))
-        yield

@@ -121,10 +121,7 @@ def _possible_at(pair: Pair, values: Mapping[str, Tensor]) -> dict[str, Tensor]:
         kinds = ("prior",) if any(site.role is Role.SUMMED for site in unlisted) else ("prior", "data")
         factors = [f.holding(torch.where(f.values == -torch.inf, NEVER, 0.0)) for f in terms.of(*kinds)]
         parts.append({name: logs > NEVER / 2 for name, logs in grid.eliminate(factors, grid.latents, {})[0].items()})
-    if len(parts) == 1 or layout.plate is None:
-        return parts[0]
-    axis = layout.plates.index(layout.plate) - len(layout.plates) - 1
-    return {name: torch.cat([part[name] for part in parts], axis) for name in parts[0]}
+    return {name: layout.joined([part[name] for part in parts]) for name in parts[0]}
 
 
 def _by_context(grid: Grid, site: Site, table: Tensor, head: Head) -> Tensor:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...program.modules import module_mode
 from ..elbo.batches import Batch, Batcher
 from ..elbo.grid import added
 from ..elbo.pair import Pair
@@ -137,9 +136,9 @@ def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
 class Judge:
     """The objective on the same rows and with the same noise each time, so that small gains show."""
 
-    def __init__(self, objective: Objective, pair: Pair, batcher: Batcher, rows: Tensor | None) -> None:
-        self.objective, self.owners = objective, pair.owners
-        self.batches = list(batcher.chunks(chunk_size(pair), rows))
+    def __init__(self, objective: Objective, rows: Tensor | None) -> None:
+        self.objective, pair = objective, objective.pair
+        self.batches = list(objective.batcher.chunks(chunk_size(pair), rows))
         count = pair.layout.rows if rows is None else len(rows)
         cheap = not pair.layout.network_weights and isinstance(objective, Elbo)
         self.draws = min(math.ceil((CHEAP_DRAWS if cheap else SCORED_DRAWS) / count), 32) if pair.sampled else 1
@@ -152,7 +151,7 @@ class Judge:
         return other
 
     def __call__(self) -> float:
-        with torch.random.fork_rng(devices=[]), module_mode(False, *self.owners):
+        with self.objective.pair.trial():
             torch.default_generator.manual_seed(self.seed)
             try:
                 scores = [self.objective.estimate(batch) for batch in self.batches for _ in range(self.draws)]

@@ -58,26 +58,29 @@ class Adam:
 @njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "arcp", "afn", "nsz"})
 def _update(
     gradient: np.ndarray, values: np.ndarray, first: np.ndarray, second: np.ndarray, rates: np.ndarray, size: float
-) -> int:
-    """One pass. An entry with no gradient, such as a row outside the batch, stays as it is."""
+) -> bool:
+    """One pass. An entry with no gradient, such as a row outside the batch, stays as it is.
+
+    No variable is wider than the values, and no load is under a condition: either would halve the vectors' speed.
+    """
     kind = values.dtype.type
-    step, tiny, most, spoiled = kind(size), kind(1e-15), kind(1e18 if values.itemsize == 4 else 1e150), 0
+    step, tiny, most, spoiled = kind(size), kind(1e-15), kind(1e18 if values.itemsize == 4 else 1e150), False
     for index in range(len(values)):
-        slope = gradient[index]
-        finite = abs(slope) < np.inf
-        spoiled += not finite
-        moves = finite & (slope != 0)
+        slope, old_mean, old_square = gradient[index], first[index], second[index]
+        finite = abs(slope) < kind(np.inf)
+        spoiled |= not finite
+        moves = finite & (slope != kind(0))
         slope = min(max(slope, -most), most)
-        mean = first[index] + kind(1 - FIRST_DECAY) * (slope - first[index])
-        square = second[index] + kind(1 - SECOND_DECAY) * (slope * slope - second[index])
+        mean = old_mean + kind(1 - FIRST_DECAY) * (slope - old_mean)
+        square = old_square + kind(1 - SECOND_DECAY) * (slope * slope - old_square)
         change = step * rates[index] * mean / (np.sqrt(square) + tiny)
-        first[index] = mean if moves else first[index]
-        second[index] = square if moves else second[index]
+        first[index] = mean if moves else old_mean
+        second[index] = square if moves else old_square
         values[index] += change if moves else kind(0)
     return spoiled
 
 
-class Borrowed:
+class PyroOptimiser:
     """A `pyro.optim` object, on its own schedule. It sees the gradient of the loss on the whole data, as under SVI."""
 
     def __init__(self, leaves: Mapping[str, Tensor], optim: Any) -> None:

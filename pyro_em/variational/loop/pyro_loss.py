@@ -23,7 +23,7 @@ from .objective import Objective
 
 
 @dataclass(eq=False)
-class BorrowedLoss(Objective):
+class PyroLoss(Objective):
     """The loss is taken on the batch as it is, and scaled up afterwards: a scale inside would temper an
     importance-weighted bound. The priors of the parameters stay outside it, to follow the same rule as under EM."""
 
@@ -85,7 +85,7 @@ class BorrowedLoss(Objective):
 class _Scales(Messenger):
     """Scales each site so that the loss is the batch's share of the whole."""
 
-    def __init__(self, owner: BorrowedLoss, batch: Batch, inflation: float, prior_weight: Tensor | None) -> None:
+    def __init__(self, owner: PyroLoss, batch: Batch, inflation: float, prior_weight: Tensor | None) -> None:
         super().__init__()
         self.layout, self.inflation, self.prior_weight = owner.pair.layout, inflation, prior_weight
         self.share = 1 / owner.inflation(batch)

@@ -15,8 +15,8 @@ from ..elbo.pair import Pair
 from ..elbo.splitting import CHUNK_ENTRIES, row_entries
 from .ascent import Ascent, Schedule
 from .objective import Elbo, Imitation, Judge, Objective
-from .optimisers import Adam, Borrowed, Optimiser
-from .pyro_loss import BorrowedLoss
+from .optimisers import Adam, Optimiser, PyroOptimiser
+from .pyro_loss import PyroLoss
 from .rates import LARGE_DATA, Rates
 from .weights import Weights
 
@@ -64,7 +64,7 @@ class Trainer:
         """The objective on the training data, or on those of another pair."""
         frequencies = self.options.weights if pair is None else None
         parts = pair or self.pair, batcher or self.batcher, self.weights, moving, frequencies, self.prior_weight
-        return Elbo(*parts) if self.options.loss is None else BorrowedLoss(*parts, self.options.loss)
+        return Elbo(*parts) if self.options.loss is None else PyroLoss(*parts, self.options.loss)
 
     def moving(self, names: Sequence[str]) -> Objective:
         """The objective whose gradient an ascent follows."""
@@ -76,7 +76,7 @@ class Trainer:
         rows = self.pool if rows is None else rows
         rows = rows[torch.randperm(len(rows))[:most]] if len(rows) > most else rows
         whole = self.batcher.style is None or len(rows) == self.pair.layout.rows
-        return Judge(self.objective([]), self.pair, self.batcher, None if whole else rows)
+        return Judge(self.objective([]), None if whole else rows)
 
     def ascent(self, schedule: Schedule, after_step: Callable[[], None]) -> Ascent:
         """An ascent in all the weights. A step is one update of the model's parameters."""
@@ -146,7 +146,7 @@ class Trainer:
     def _optimiser(self, names: Sequence[str], borrow: bool = False) -> Optimiser:
         leaves = {name: self.weights.leaves[name] for name in names}
         if borrow and self.options.optim is not None:
-            return Borrowed(leaves, self.options.optim)
+            return PyroOptimiser(leaves, self.options.optim)
         if self.by_turns and names == self.of_guide:  # a table is in units of the prior already
             return Adam(
                 leaves, lambda: {name: TABLE_RATE * leaf.detach().abs().clamp(min=1) for name, leaf in leaves.items()}

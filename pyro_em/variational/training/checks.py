@@ -1,28 +1,21 @@
-"""Faults of a pair that are found before training, and those of a fit that are found after it."""
+"""Faults of a pair that are found before training."""
 
 from collections.abc import Mapping
 
-import pyro
 import torch
 from torch import Tensor
 
 from ...errors import IntractableError
 from ...program import Role
-from ...program.modules import module_mode
-from ..elbo.batches import Batch, Batcher
+from ..elbo.batches import Batch
 from ..elbo.divergence import is_point_mass
 from ..elbo.pair import Pair, Way
-from ..elbo.scoring import Wanted
-from ..elbo.splitting import chunk_size
 from ..elbo.terms import Terms
-
-# A latent whose every entry is within this many nats of its prior, on average, tells nothing about the rows.
-COLLAPSED = 0.01
 
 
 def require_finite_start(pair: Pair, values: Mapping[str, Tensor], batch: Batch) -> None:
     """Raise, naming the site, if the ELBO at the initial values is not finite."""
-    with torch.no_grad(), module_mode(False, *pair.owners), torch.random.fork_rng(devices=[]):
+    with pair.trial():
         for _ in range(3):  # one draw may be unlucky
             terms = pair.evaluate(values, batch)
             if terms.bound().over(1.0).isfinite():
@@ -61,7 +54,7 @@ def require_spread(pair: Pair, values: Mapping[str, Tensor], batch: Batch) -> No
     names = [site.name for site in pair.layout.latents if site.role is Role.INTEGRATED and not is_point_mass(site)]
     if pair.proposal.owner is None or not names:
         return
-    with torch.no_grad(), torch.random.fork_rng(devices=[]), pyro.validation_enabled(False):
+    with pair.trial():
         first, second = (pair.run_guide(values, batch, Way(), {}, {}) for _ in range(2))
     for name in names:
         # Pyro's Gaussian guides also end in a point mass, but at a value that they drew.
@@ -71,21 +64,3 @@ def require_spread(pair: Pair, values: Mapping[str, Tensor], batch: Batch) -> No
                 "bound on the likelihood. Use a guide with a spread, such as AutoNormal, or leave `guide` out; or, "
                 f"to maximise it as a parameter, pass roles={{{name!r}: 'mode'}}."
             )
-
-
-def collapse_warnings(pair: Pair, values: Mapping[str, Tensor], batcher: Batcher) -> list[str]:
-    """A warning for each latent of the rows that the guide has left at its prior."""
-    layout = pair.layout
-    local = [site.name for site in layout.latents if layout.plate in site.plates and site.num_states > 1]
-    if not local or layout.rows < 2:
-        return []
-    sample = None if batcher.style is None else torch.randperm(layout.rows)[: min(chunk_size(pair), 512)]
-    with torch.no_grad():
-        terms = pair.evaluate(values, batcher(sample), Way(Wanted.DIMENSIONS))
-    tables = {name: pair.grid.expect(factor, terms.weights).values for name, factor in terms.divergences.items()}
-    return [
-        f"posterior collapse at site {name!r}: the guide is within {COLLAPSED} nats of the prior in every dimension, "
-        "so the latent says nothing about a row. Try `kl_warmup=`, more `starts`, or a narrower likelihood."
-        for name in local
-        if name in tables and tables[name].flatten(0, -2).mean(0).abs().max() < COLLAPSED
-    ]

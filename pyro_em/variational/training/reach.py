@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,13 +30,12 @@ def bring_within_reach(layout: Layout, guide: AmortizedGuide, weights: Tensor | 
     measured = [s.value for s in layout.data if s.value.numel() and not support_of(s.distribution).is_discrete]
     if layout.network_weights or program.summed or not latents or not any(x.abs().max() > FAR for x in measured):
         return False
-    pair = Pair(layout, Proposal(names=tuple(site.name for site in latents)), list_states=False)
-    values = {name: item.value for name, item in program.parameters.items()}
+    pair = Pair(layout, Proposal(names=tuple(site.name for site in latents)))
     shares = torch.ones(layout.rows) if weights is None else weights / weights.mean()
     given = {site.name: site.value.detach().double().expand(value_shape(site)).clone() for site in latents}
 
     def misfit() -> Tensor:
-        terms = pair.evaluate(values, None, Way(given=given))
+        terms = pair.evaluate(pair.initial, None, Way(given=given))
         return -terms.expected(terms.of("data")).over(shares)
 
     carriers = [site for site in latents if _carries_the_scale(layout, site)]
@@ -83,7 +81,7 @@ def lift_scales(trainer: Trainer, guide: AmortizedGuide) -> None:
     trainer.train_on(trainer.pool)  # the rates were recorded with the earlier heads
 
 
-def centre_on_priors(trainer: Trainer, guide: Any) -> None:
+def centre_on_priors(trainer: Trainer, guide: AmortizedGuide) -> None:
     """Put the automatic guide's continuous latents in the units of their priors at the present parameters."""
     pair, heads = trainer.pair, guide.heads
     if any(head.spread is not None for head in heads):

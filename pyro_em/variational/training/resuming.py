@@ -11,12 +11,14 @@ from ..guides.amortized import AmortizedGuide, heads_from
 from ..loop.ascent import Ascent
 from ..loop.trainer import Trainer
 from .history import History
+from .setup import Setup
 
 _CHECKED_ROWS = 256
 
 
-def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Tensor, guide: Any) -> dict[str, Any]:
+def state_of(ascent: Ascent, history: History, setup: Setup, random: torch.Tensor) -> dict[str, Any]:
     """`random` is the generator's state when the fit began, which decides what rows are held out."""
+    common, guide = setup.trainer, setup.guide
     counters = {name: value for name, value in vars(ascent).items() if isinstance(value, int | float)}
     state: dict[str, Any] = {
         "counters": counters,
@@ -29,8 +31,10 @@ def state_of(ascent: Ascent, history: History, common: Trainer, random: torch.Te
     return state | {"lines": list(history.lines), "marks": dict(history.marks)}
 
 
-def restore_weights(state: Mapping[str, Any], common: Trainer, guide: Any) -> None:
+def restore_start(state: Mapping[str, Any], setup: Setup, history: History) -> None:
     """Raise unless the data is the same, and the weights give the score that they did."""
+    common, guide = setup.trainer, setup.guide
+    history.lines, history.marks = list(state["lines"]), dict(state["marks"])
     fits = [tensor.shape for tensor in state["weights"]] == [tensor.shape for tensor in common.weights.state]
     if fits := fits and state["data"] == digest_of(common.pair.program.call):
         common.weights.restore(state["weights"])

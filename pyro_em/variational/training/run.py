@@ -1,44 +1,27 @@
 """`train`: a program and its options in, an outcome with a learned posterior out."""
 
-import functools
-from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import transform_to
 
 from ...method import Checkpoint, Options, Outcome
 from ...program import Program
-from ...program.modules import Buffers, module_mode
-from ...program.separability import require_separate_rows
+from ...program.modules import module_mode
 from ...progress import Progress
-from ..chains.choice import whole_pair
-from ..chains.summed import SummedPair
 from ..chains.whole import WholePair
-from ..elbo.batches import Batcher
-from ..elbo.layout import Layout
-from ..elbo.pair import Pair, Way
-from ..elbo.splitting import chunk_size, find_batcher, modules_of
-from ..fitted.approximation import Approximation
-from ..guides.amortized import AmortizedGuide
-from ..guides.proposals import propose
 from ..loop.ascent import Ascent, Schedule
-from ..loop.trainer import Trainer
-from ..replay.capture import repeated
-from . import checks, held_out, reach, resuming, starts
+from . import outcome, overfitting, resuming
 from .history import History, Step
-from .shards import Shard, ShardTrainer
+from .setup import Setup, set_up
+from .shards import Alone
+from .starts import find_start
 
 MAX_STEPS = 50_000
-# The default `tol`: this many nats, or this many for each row if that is more.
-TOL, TOL_PER_ROW = 0.01, 1e-5
-DRAWN_TOL_PER_ROW, NETWORK_TOL_PER_ROW = 2e-4, 2e-3
 
 
 def train(
-    program: Program, inference: str, options: Options, checkpoint: Checkpoint | None = None, shard: Shard | None = None
+    program: Program, inference: str, options: Options, checkpoint: Checkpoint | None = None, shard: Alone | None = None
 ) -> Outcome:
     """Fit by SVI with an amortized guide ("vae"), or with a q for each row ("variational_em").
 
@@ -47,262 +30,152 @@ def train(
     if checkpoint is not None and checkpoint.saved is not None:
         torch.set_rng_state(checkpoint.saved["random"])
     random = torch.get_rng_state()
-    by_turns = inference == "variational_em"
-    if by_turns:
-        options = replace(options, guide=None, loss=None, held_out=None)
-    if options.callback is not None and not callable(options.callback):
-        raise TypeError(f"callback={options.callback!r} is not callable")
-    layout = Layout(program)
-    if options.weights is not None and layout.has_shared_latents:
-        raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
-    guide = AmortizedGuide(program.call.model) if options.guide is None else options.guide
-    whole = whole_pair(layout, options, by_turns)
-    with module_mode(False, program.call.model, guide):
-        far = False
-        if whole is not None:
-            layout, options, by_turns = whole.layout, replace(options, batch_size=None), False
-        elif isinstance(guide, AmortizedGuide):
-            guide.adopt(program)
-            if not guide.built:
-                guide.build(layout, amortize=not by_turns)
-                if options.optim is None and options.max_steps != 0:
-                    far = reach.bring_within_reach(layout, guide, options.weights)
-        run = _Training(layout, guide, options, by_turns, whole)
-    run.checkpoint, run.random, run.shard = checkpoint, random, shard
-    with run.buffers.in_place():
+    setup = set_up(program, options, by_turns=inference == "variational_em")
+    run = _Run(setup, shard or Alone(), checkpoint, random)
+    with setup.buffers.in_place():
         try:
-            run.climb(far)
+            run.climb()
         except KeyboardInterrupt:
             run.interrupted = True
-        run.finish()
-    outcome = run.outcome()
-    if checkpoint is not None and run.resumable is not None and not run.interrupted:
-        checkpoint.offer(lambda: (outcome, run.resumable), last=True)  # type: ignore[arg-type, return-value]
-    return outcome
+        run.settle()
+    found = run.outcome()
+    if checkpoint is not None and (state := run.resumable) is not None and not run.interrupted:
+        checkpoint.offer(lambda: (found, state), last=True)
+    return found
 
 
-class _Training:
-    """One fit, from its start to its outcome. `common` is the trainer on `program`, where a shard has another."""
+class _Run:
+    """The steps of one fit, and why they stopped. `random` is the generator's state when the fit began."""
 
-    checkpoint: Checkpoint | None
-    random: Tensor
-    shard: Shard | None
-    resumable: dict[str, Any] | None = None  # the state at the end of the main ascent
-
-    def __init__(
-        self, layout: Layout, guide: Callable[..., Any], options: Options, by_turns: bool, whole: WholePair | None
-    ) -> None:
-        self.layout, self.program, self.guide, self.options = layout, layout.program, guide, options
-        proposal = propose(guide, layout) if whole is None else whole.proposal
-        spread = self.program.reading.modes.intersection(proposal.names) - self.program.reading.fixed
-        self.pair = whole or Pair(layout, proposal, spread=spread)
-        initial = {name: item.value for name, item in self.pair.parameters.items()}
-        batcher = self._batcher(initial)
-        usable = None if options.weights is None or batcher.style is None else options.weights.nonzero()[:, 0]
-        if options.weights is None or usable is not None:
-            size = chunk_size(self.pair) if self.pair.grid.guided else 256  # impossible states may show in few rows
-            checks.require_finite_start(self.pair, initial, next(batcher.chunks(size, usable)))
-        checks.require_spread(self.pair, initial, next(batcher.chunks(256, usable)))
-        dtype = torch.float32 if whole is None and _single_precision_serves(layout, options) else torch.float64
-        self.buffers = Buffers(modules_of(self.pair, initial, batcher), dtype)
-        pair, batcher = whole or Pair(layout, proposal, dtype, spread), Batcher(layout, batcher.style, dtype)
-        self.trainer = self.common = Trainer(pair, batcher, initial, self.buffers, options, by_turns)
-        self.history = History(self.program, options.weights)
+    def __init__(self, setup: Setup, shard: Alone, checkpoint: Checkpoint | None, random: Tensor) -> None:
+        self.setup, self.shard, self.checkpoint, self.random = setup, shard, checkpoint, random
+        self.options, self.trainer = setup.options, setup.trainer
+        self.history = History(setup.pair.program, setup.options.weights)
         self.ascent: Ascent | None = None
+        self.resumable: dict[str, Any] | None = None  # the state at the end of the main ascent
         self.interrupted = self.called_off = self.validating = False
 
-    def climb(self, far: bool) -> None:
-        """If the start is `far` from the data, the model's parameters are brought to them first."""
-        options, shard, saved = self.options, self.shard, self.checkpoint and self.checkpoint.saved
-        if shard is not None:
-            self.trainer = shard.ranks.own(lambda: ShardTrainer(self.common, self.guide, self.buffers, shard))
-        trainer = self.trainer
-        borrowed = self._may_overfit()
-        judge = self._judge(held_out.DEFAULT_SHARE if borrowed else options.held_out)
+    def climb(self) -> None:
+        """Find a start, or take the checkpoint's, and ascend from there."""
+        setup, options, shard = self.setup, self.options, self.shard
+        self.trainer = trainer = shard.trainer(setup)
+        for_now = shard.may_overfit(trainer)  # rows are then held out only to find when to stop
+        held_out = overfitting.DEFAULT_SHARE if for_now else options.held_out
+        self.validating, judge = held_out is not None, None
+        if self.validating:
+            judge = shard.judge(lambda: overfitting.held_out_judge(setup, trainer, held_out))
+        elif options.tol != 0:
+            judge = shard.judge(trainer.judge)
         if not trainer.weights.leaves:
             return
         most = MAX_STEPS if options.max_steps is None else options.max_steps
+        tol, idle_rounds = 0.0 if options.tol == 0 else setup.tol, 3 if self.validating else 6
         with (
-            module_mode(True, *self.pair.owners),
-            held_out.input_dropout(self.guide, trainer),
-            Progress("SVI", options.progress and not (shard and shard.ranks.rank), options.max_steps) as progress,
+            module_mode(True, *setup.pair.owners),
+            overfitting.input_dropout(setup.guide, trainer),
+            Progress("SVI", options.progress and shard.speaks, options.max_steps) as progress,
         ):
-            if saved:
-                resuming.restore_weights(saved, self.common, self.guide)
-                self.history.lines, self.history.marks = list(saved["lines"]), dict(saved["marks"])
+            if self.checkpoint is not None and self.checkpoint.saved is not None:
+                resuming.restore_start(self.checkpoint.saved, setup, self.history)
             else:
-                self._start(far)
-            if shard is not None:
-                self._agree()
-                torch.default_generator.manual_seed(int(torch.randint(2**62, ())) + shard.ranks.rank)
-            idle_rounds = 3 if self.validating else 6
-            self._ascend(Schedule(most, judge, self._tol, idle_rounds, options.kl_warmup, self._total_weight), progress)
-            assert self.ascent is not None
+                find_start(setup)
+            shard.set_out(trainer.weights)
+            schedule = Schedule(most, judge, tol, idle_rounds, options.kl_warmup, setup.total_weight)
+            main = self._ascend(schedule, progress, self.checkpoint)
             self.resumable = self._state() if self.checkpoint else None
-            if borrowed and self.ascent.settled:
+            if for_now and main.settled:
                 # The rows that were kept out still have something to teach, while the rate runs down.
-                self.ascent.finish()
+                main.finish()
                 trainer.train_on(trainer.all_rows)
-                first, steps = self.ascent, min(most - self.ascent.steps, max(100, self.ascent.best_step // 4))
-                self._ascend(Schedule(steps, rate=0.5, taper=1.0), progress)
-                self.ascent.settled = first.settled and not self.ascent.diverged
+                steps = min(most - main.steps, max(100, main.best_step // 4))
+                last = self._ascend(Schedule(steps, rate=0.5, taper=1.0), progress, None)
+                last.settled = not last.diverged
 
-    def _may_overfit(self) -> bool:
-        own = held_out.may_overfit(self.trainer, self.options)
-        if self.shard is None:
-            return own
-        agreed = all(self.shard.ranks.share(lambda: own or not self.shard or self.shard.program is None))
-        return agreed and self.layout.network_weights > sum(self.shard.rows)
-
-    def _judge(self, kept: Any) -> Callable[[], float] | None:
-        self.validating = kept is not None
-        if kept is None and self.options.tol == 0:
-            return None
-
-        def own() -> Callable[[], float]:
-            trainer = self.trainer
-            return trainer.judge() if kept is None else held_out.held_out_judge(trainer, self.guide, kept)
-
-        shard = self.shard
-        return own() if shard is None else shard.averaged(shard.ranks.own(own if shard.program else self.trainer.judge))
-
-    def _agree(self) -> None:
-        """Give every rank the first one's weights, and its modules' buffers."""
-        if self.shard is not None:
-            self.trainer.weights.restore(self.shard.ranks.first(self.trainer.weights.snapshot, self.shard.first))
-
-    def _state(self) -> dict[str, Any]:
-        assert self.ascent is not None
-        return resuming.state_of(self.ascent, self.history, self.common, self.random, self.guide)
-
-    def _snapshot(self) -> tuple[Outcome, dict[str, Any]]:
-        params, approximation = self._approximation(self.trainer.weights.values(torch.float64))
-        status = f"checkpointed after {len(self.history.lines)} steps, before convergence"
-        history = History(self.program, self.options.weights)  # with no marks, each of which would cost a pass
-        history.lines = self.history.lines
-        return Outcome(params, False, status, history, approximation=approximation), self._state()
-
-    def _approximation(self, values: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Approximation | None]:
-        params = {name: values[name] for name in self.program.parameters}
-        own = {name: values[name] for name in self.pair.proposal.parameters}
-        guide: Any = self.guide
-        if isinstance(self.pair, WholePair):
-            params, guide = self.pair.reported(params), self.pair
-        if isinstance(self.pair, SummedPair):
-            return params, None
-        modules = list(dict.fromkeys(module for module, _ in self.buffers.places))
-        return params, Approximation(self.program, guide, params, own, Buffers(modules, torch.float64))
-
-    def finish(self) -> None:
-        """Settle on the best point."""
-        if self.ascent is not None and not (self.shard and self.interrupted):  # the others may be anywhere
+    def settle(self) -> None:
+        """Go to the best point."""
+        if self.ascent is not None and not self._cut_off:
             self.ascent.finish(at_best=self.options.tol != 0 or self.validating or self.interrupted)
-            self._agree()
+            self.shard.agree(self.trainer.weights)
 
     def outcome(self) -> Outcome:
-        values = self.trainer.weights.values(torch.float64)
-        medians = functools.partial(_medians, self.pair, values, self.common.batcher.style)
-        values |= medians() if self.shard is None or self.interrupted else self.shard.ranks.first(medians)
-        for name, item in self.pair.proposal.parameters.items():
-            if isinstance(item.leaf, torch.nn.Parameter):
-                item.write(values[name])
-        self.buffers.write()
-        params, approximation = self._approximation(values)
+        setup, values = self.setup, self.trainer.weights.values(torch.float64)
+        values |= (Alone() if self._cut_off else self.shard).first(lambda: outcome.medians(setup, values))
+        outcome.write_modules(setup, values)
+        params, approximation = outcome.fitted(setup, values)
         converged, status = self._status()
         messages = [] if converged or self.called_off or self.options.tol == 0 else [f"not converged: {status}"]
         status += "; q is the exact posterior" * (approximation is None)
-        if isinstance(self.pair, WholePair) and (collapsed := self.pair.collapsed(params)):
+        if isinstance(setup.pair, WholePair) and (collapsed := setup.pair.collapsed(params)):
             status += "; degenerate"
             messages.append(f"the fit is degenerate: the spread vanishes in {collapsed[0]}. Give it a prior.")
-        with module_mode(False, *self.pair.owners), self.buffers.in_place():
-            self._close_history(params)
-            if not self.interrupted and self.history.lines[1:]:
-                pair = Pair(self.layout, self.pair.proposal)
-                messages += checks.collapse_warnings(pair, values, Batcher(self.layout, self.common.batcher.style))
+        with setup.buffers.in_place():
+            if not self.interrupted and self.history.lines:
+                messages += outcome.collapse_warnings(setup, values)
+            if not self._cut_off:
+                self._close_history(params)
         return Outcome(params, converged, status, self.history, messages, self.interrupted, approximation)
 
-    def _batcher(self, initial: Mapping[str, Tensor]) -> Batcher:
-        batcher, size = find_batcher(self.pair, initial), self.options.batch_size
-        if batcher.style is None and size is not None and size < self.layout.rows:
-            require_separate_rows(self.program, None, "taking minibatches")
-            raise ValueError(
-                f"batch_size={size}: the model and the guide cannot be run on some of the rows alone. Pass the data as "
-                "arguments and size the plate by them, or index them with the plate's subsample; or drop `batch_size`."
-            )
-        return batcher
+    @property
+    def _cut_off(self) -> bool:
+        """After Ctrl-C the other ranks may be anywhere, so nothing can be asked of them."""
+        return self.interrupted and not self.shard.has_all_rows
 
-    def _start(self, far: bool) -> None:
-        trainer, options = self.common, self.options
-        searched = starts.start_from_em(trainer, self.guide)
-        if not searched and far and trainer.of_model and isinstance(self.guide, AmortizedGuide):
-            trainer.fit_model(10 * self._tol)
-            reach.lift_scales(trainer, self.guide)
-        elif not searched and options.optim is None and options.max_steps != 0:
-            trainer.fit_offsets(10 * self._tol)
-
-        def prepare() -> None:
-            # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.
-            classes = self.pair.grid.guided and not self.layout.network_weights and options.optim is None
-            chain = isinstance(self.pair, WholePair) and options.max_steps != 0
-            if trainer.of_guide and searched and self.pair.sampled:
-                trainer.fit_guide(5000, self._tol, 4)  # the parameters are at their best, so the work is all here
-            elif trainer.of_guide and (classes or chain or searched or trainer.by_turns):
-                trainer.fit_guide(2000 if searched else 200, 10 * self._tol, 1)
-
-        if not searched and (options.starts or 1) > 1 and options.max_steps != 0:
-            starts.keep_best_start(trainer, options.starts or 1, prepare)
-        else:
-            prepare()
-
-    def _ascend(self, schedule: Schedule, progress: Progress) -> None:
+    def _ascend(self, schedule: Schedule, progress: Progress, checkpoint: Checkpoint | None) -> Ascent:
         trainer, options, lines = self.trainer, self.options, self.history.lines
-        small = not self.layout.network_weights and self.shard is None
-        checkpoint = self.checkpoint if self.ascent is None else None  # the short ascent at the end is not kept
+        marked = not trainer.pair.layout.network_weights and self.shard.has_all_rows
 
-        def set_prior_weight() -> None:
+        def before_step() -> None:
             if trainer.prior_weight is not None:
                 trainer.prior_weight.fill_(min(1.0, (len(lines) + 1) / options.kl_warmup))
+            if marked and len(lines) & (len(lines) - 1) == 0:  # steps 0, 1, 2, 4, ...
+                self.history.marks[len(lines)] = self._params()
 
         def after_step() -> None:
-            assert self.ascent is not None
             lines.append(trainer.last)
-            set_prior_weight()
-            if small and len(lines) & (len(lines) - 1) == 0:  # steps 1, 2, 4, ...
-                self.history.marks[len(lines)] = self._params()
+            before_step()
             if len(lines) % 16 == 0:
                 progress.show(len(lines), sum(trainer.last))
             if options.callback is not None:
-                score = self.ascent.score if options.held_out is not None else None
-                stop = options.callback(Step(len(lines), sum(trainer.last), score, self._params)) is True
-                if stop if self.shard is None else self.shard.ranks.total(lambda: torch.tensor([stop]), 1):
-                    self.ascent.stopped = self.called_off = True
+                held_out = ascent.score if options.held_out is not None else None
+                if self.shard.any(
+                    options.callback(Step(len(lines), sum(trainer.last), held_out, self._params)) is True
+                ):
+                    ascent.stopped = self.called_off = True
             if checkpoint is not None:
                 checkpoint.offer(self._snapshot)
 
-        if small and not lines:
-            self.history.marks[0] = self._params()
-        set_prior_weight()
-        self.ascent = trainer.ascent(schedule, after_step)
+        before_step()
+        self.ascent = ascent = trainer.ascent(schedule, after_step)
         if checkpoint is not None and checkpoint.saved is not None:
-            resuming.restore_ascent(checkpoint.saved, self.ascent)
-        self.ascent.run()
+            resuming.restore_ascent(checkpoint.saved, ascent)
+        ascent.run()
+        return ascent
 
     def _params(self) -> dict[str, Tensor]:
         values = self.trainer.weights.values(torch.float64)
-        return {name: values[name] for name in self.program.parameters}
+        return {name: values[name] for name in self.setup.pair.program.parameters}
+
+    def _state(self) -> dict[str, Any]:
+        assert self.ascent is not None
+        return resuming.state_of(self.ascent, self.history, self.setup, self.random)
+
+    def _snapshot(self) -> tuple[Outcome, dict[str, Any]]:
+        params, approximation = outcome.fitted(self.setup, self.trainer.weights.values(torch.float64))
+        status = f"checkpointed after {len(self.history.lines)} steps, before convergence"
+        history = History(self.history.program, self.options.weights)  # with no marks, each of which would cost a pass
+        history.lines = self.history.lines
+        return Outcome(params, False, status, history, approximation=approximation), self._state()
 
     def _close_history(self, params: dict[str, Tensor]) -> None:
-        judge = self.trainer.judge(self.trainer.all_rows).afresh()
-        prior = 0.0
-        if self.program.priors:
-            with torch.no_grad():
-                log_prior = self.trainer.pair.evaluate(self.trainer.weights.values(), judge.batches[0]).log_prior()
-            prior = 0.0 if log_prior is None else float(log_prior)
-        if self.shard is None:
+        trainer, log_prior = self.trainer, None
+        judge = trainer.judge(trainer.all_rows).afresh()
+        if trainer.pair.program.priors:
+            with trainer.pair.trial():
+                log_prior = trainer.pair.evaluate(trainer.weights.values(), judge.batches[0]).log_prior()
+        prior = 0.0 if log_prior is None else float(log_prior)
+        if self.shard.has_all_rows:
             self.history.marks[len(self.history.lines)] = params
-            self.history.lines.append((judge() - prior, prior))
-        elif not self.interrupted:
-            self.history.lines.append((self.shard.averaged(judge)() - prior, prior))
+        self.history.lines.append((self.shard.judge(lambda: judge)() - prior, prior))
 
     def _status(self) -> tuple[bool, str]:
         ascent, steps = self.ascent, len(self.history.lines)
@@ -323,46 +196,3 @@ class _Training:
         if not ascent.settled:
             return False, f"reached max_steps={steps}"
         return True, f"converged after {steps} steps: the {'held-out ' * self.validating}ELBO stopped rising"
-
-    @property
-    def _total_weight(self) -> float:
-        return float(self.layout.rows if self.options.weights is None else self.options.weights.sum())
-
-    @property
-    def _tol(self) -> float:
-        per_row = DRAWN_TOL_PER_ROW if self.pair.sampled else TOL_PER_ROW
-        per_row = NETWORK_TOL_PER_ROW if self.layout.network_weights else per_row
-        return max(TOL, per_row * self._total_weight) if self.options.tol is None else self.options.tol
-
-
-def _single_precision_serves(layout: Layout, options: Options) -> bool:
-    """For networks that the user made in float32, on data whose variation float32 can hold. Scoring is in float64."""
-    leaves = [item.leaf for item in layout.program.free.values() if isinstance(item.leaf, torch.nn.Parameter)]
-    if not layout.network_weights or options.loss is not None or any(leaf.dtype != torch.float32 for leaf in leaves):
-        return False
-    for site in (site for site in layout.data if site.value.numel()):
-        rows = site.value.double().reshape(len(torch.atleast_1d(site.value)), -1)
-        low, high = rows.aminmax(dim=0)
-        size, span = torch.maximum(low.abs(), high.abs()), high - low
-        if size.max() > 1e4 or ((size > 100 * span) & (span > 0)).any():
-            return False
-    return True
-
-
-def _medians(pair: Pair, values: Mapping[str, Tensor], style: Any) -> dict[str, Tensor]:
-    """The guide's median of each parameter to which it gives a distribution."""
-    if not pair.spread:
-        return {}
-    batch = Batcher(pair.layout, style)(None if style is None else torch.arange(2))
-
-    def draw() -> list[Tensor]:
-        with torch.no_grad(), module_mode(False, *pair.owners):
-            sites = pair.run_guide(values, batch, Way(), {}, {})
-        return [sites[name].value for name in names]
-
-    names, found = sorted(pair.spread), {}
-    for name, draws in zip(names, zip(*repeated(draw, 4001, pair.owners), strict=True), strict=True):
-        item = pair.parameters[name]
-        transform = transform_to(item.constraint)  # entry by entry, a median could leave the constraint
-        found[name] = transform(transform.inv(torch.stack(draws)).median(0).values).reshape(item.value.shape)
-    return found
