@@ -68,22 +68,18 @@ class Terms:
 
     def expected(self, factors: Iterable[Factor], scored: bool = False) -> Total:
         """The sum of some factors under q. If `scored`, its gradient has the terms for draws that pass none."""
-        groups: dict[tuple, list[Factor]] = {}
-        for factor in factors:
-            groups.setdefault((factor.plates, factor.unit), []).append(factor)
-        merged = [group[0].holding(added(factor.values for factor in group)) for group in groups.values()]
-        return Total(
-            *self.grid.by_row(self.grid.expect(f, self.weights, self._dice(f) if scored else None) for f in merged)
-        )
+        means = (self.grid.expect(f, self.weights, self._dice(f) if scored else None) for f in _merged(factors))
+        return Total(*self.grid.by_row(means))
 
     def bound(self, prior_weight: Tensor | None = None, scored: bool = False) -> Total:
         """The ELBO: reconstruction, less the prior term times `prior_weight`."""
-        factor = -1 if prior_weight is None else -prior_weight
-        divergences = [
-            item.holding(item.values.neg() if prior_weight is None else _times(item.values, factor))
-            for item in self.divergences.values()
-        ]
-        return self.expected([*self.of("data"), *divergences], scored)
+        data, divergences = self._parts
+        minus = [item.holding(_negated(item.values, prior_weight)) for item in divergences]
+        return self.expected([*data, *minus], scored)
+
+    @cached_property
+    def _parts(self) -> tuple[list[Factor], list[Factor]]:
+        return _merged(self.of("data")), _merged(self.divergences.values())
 
     def scores(self) -> Total:
         """Ones, whose gradient is the score of the draws that pass no gradient: what a baseline multiplies."""
@@ -115,10 +111,22 @@ class Terms:
     def _dice(self, factor: Factor) -> Tensor | None:
         """One, with the gradient of log q of every draw that the factor may depend on (Foerster et al.'s DiCE)."""
         rows = factor.plates & {self.grid.layout.plate}
-        scores = [self.grid.sum_to(f, rows) for f in self.of("score") if f.unit in (factor.unit, None)]
-        return (added(scores) - added(scores).detach()).exp() if scores else None
+        scores = [self.grid.sum_to(f, rows) for f in self._scores if f.unit in (factor.unit, None)]
+        return ((total := added(scores)) - total.detach()).exp() if scores else None
+
+    @cached_property
+    def _scores(self) -> list[Factor]:
+        return _merged(self.of("score"))
 
 
-def _times(values: Tensor, factor: Tensor | int) -> Tensor:
-    """A product in which an infinity, which has no weight, gives no NaN."""
-    return torch.where(values.isfinite(), values * factor, -values)
+def _merged(factors: Iterable[Factor]) -> list[Factor]:
+    """One factor for those that have the same plates and unit."""
+    groups: dict[tuple, list[Factor]] = {}
+    for factor in factors:
+        groups.setdefault((factor.plates, factor.unit), []).append(factor)
+    return [group[0].holding(added(factor.values for factor in group)) for group in groups.values()]
+
+
+def _negated(values: Tensor, weight: Tensor | None) -> Tensor:
+    """Times minus the weight. An infinity has none, so that it gives no NaN."""
+    return -values if weight is None else -torch.where(values.isfinite(), values * weight, values)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...program.casting import map_operands
 from ...program.graph import leaves
 from .substitutes import quicker
 
@@ -47,6 +48,8 @@ class Kernel:
     @cached_property
     def writes(self) -> set[int]:
         """The storages that it changes in place."""
+        if not self.op._schema.is_mutable and "batch_norm" not in self.op.__name__:
+            return set()
         formal = self.op._schema.arguments
         given = dict(zip((item.name for item in formal), self.args, strict=False)) | self.kwargs
         names = [item.name for item in formal if item.alias_info and item.alias_info.is_write]
@@ -63,14 +66,6 @@ class Kernel:
         if self.op is aten.index.Tensor:
             return any(index.dtype == torch.bool for index in self.reads[1:])
         return torch.Tag.dynamic_output_shape in self.op.tags
-
-    @property
-    def changes_nothing(self) -> bool:
-        """Whether it gives back its operand, as a view with the same layout."""
-        if not self.op.is_view or not isinstance(self.result, Tensor):
-            return False
-        old, new = ((t.shape, t.stride(), t.storage_offset(), t.dtype) for t in (self.args[0], self.result))
-        return old == new
 
 
 def compile_kernels(
@@ -93,7 +88,36 @@ def compile_kernels(
             varying.update(map(storage_of, kernel.makes))
             known.update(map(id, kernel.makes))
             live.append(kernel)
-    return _Source(inputs).function(_needed(live, outputs, state), outputs) if varying.isdisjoint(exported) else None
+    if not varying.isdisjoint(exported):
+        return None
+    live, outputs = _without_repeated_views(live, outputs, written)
+    return _Source(inputs).function(_needed(live, outputs, state), outputs)
+
+
+def _without_repeated_views(
+    kernels: list[Kernel], outputs: Sequence[Tensor], written: Collection[int]
+) -> tuple[list[Kernel], list[Tensor]]:
+    """Where views lead back to a tensor that is at hand, such as by `unsqueeze` and then `squeeze`, use that one."""
+    at_hand: dict[tuple, Tensor] = {}
+    earlier: dict[int, Tensor] = {}
+    kept = []
+    for kernel in kernels:
+        if not earlier.keys().isdisjoint(map(id, kernel.reads)):
+            args, kwargs = map_operands(lambda item: earlier.get(id(item), item), kernel.args, kernel.kwargs)
+            kernel = Kernel(kernel.op, args, kwargs, kernel.result)
+        if kernel.op.is_view and isinstance(view := kernel.result, Tensor) and storage_of(view) not in written:
+            at_hand.setdefault(_layout(kernel.args[0]), kernel.args[0])
+            if (same := at_hand.setdefault(_layout(view), view)) is not view:
+                earlier[id(view)] = same
+                continue
+        kept.append(kernel)
+    return kept, [earlier.get(id(output), output) for output in outputs]
+
+
+def _layout(tensor: Tensor) -> tuple:
+    strides = tuple(stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    reading = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return storage_of(tensor), tensor.storage_offset(), tensor.shape, strides, reading
 
 
 def _needed(kernels: list[Kernel], outputs: Sequence[Tensor], state: Sequence[Tensor]) -> list[Kernel]:
@@ -119,10 +143,7 @@ class _Source:
 
     def function(self, kernels: list[Kernel], outputs: Sequence[Tensor]) -> Callable[..., list[Tensor]]:
         for kernel in kernels:
-            if kernel.changes_nothing and id(kernel.args[0]) in self.names:
-                self.names[id(kernel.result)] = self.names[id(kernel.args[0])]
-            else:
-                self.lines.append(self._statement(kernel))
+            self.lines.append(self._statement(kernel))
         last = f"return {self._spell(list(outputs))}"
         for name, position in self.last_use.items():  # freed memory is reused while it is still in cache
             if position < len(self.lines):

@@ -8,6 +8,10 @@ from torch import Tensor
 aten = torch.ops.aten
 # From this many multiplications on, a float32 product goes to oneDNN. MKL uses AVX-512 on some makers' chips only.
 LARGE_PRODUCT = 4_000_000
+_ARITHMETIC = {"add", "sub", "mul", "div"}
+# These methods take their operator's own arguments, and on small tensors half its time.
+_METHODS = _ARITHMETIC | {"neg", "pow", "exp", "log", "sum", "gather", "scatter_add", "mm", "addmm"}
+_METHODS |= {"t", "view", "expand", "squeeze", "unsqueeze", "select", "permute"}
 
 
 def quicker(op: Any, args: tuple, kwargs: dict) -> tuple[Any, tuple]:
@@ -16,7 +20,12 @@ def quicker(op: Any, args: tuple, kwargs: dict) -> tuple[Any, tuple]:
         return _rows_of, (args[0], args[1][0])
     if op in (aten.mm.default, aten.addmm.default) and not kwargs and _suits_onednn(*args[::-1]):
         return _product, args[::-1]
-    return op._op, args
+    name = op.overloadpacket.__name__
+    if op.namespace != "aten" or name not in _METHODS or not isinstance(args[0], Tensor) or "out" in kwargs:
+        return op._op, args
+    if name in _ARITHMETIC and len(args) == 2 and isinstance(args[1], int | float) and args[0].is_floating_point():
+        args = args[0], torch.tensor(args[1], dtype=args[0].dtype)  # else it is made anew at each call
+    return getattr(Tensor, name), args
 
 
 def _picks_rows(table: Tensor, indices: list) -> bool:
