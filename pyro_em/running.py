@@ -40,9 +40,7 @@ class Job:
 
     def in_memory(self, program: Program, weights: Any, labels: Mapping[str, tuple[Any, ...]]) -> Fit:
         """Fit a program that has all the data."""
-        options = replace(
-            self.options, weights=None if weights is None else _row_weights(weights, program, self.inference)
-        )
+        options = replace(self.options, weights=None if weights is None else _row_weights(weights, program))
         plan = None
 
         def describe(outcome: Outcome) -> Estimate:
@@ -141,18 +139,13 @@ def _written(estimate: Estimate) -> Estimate:
     return estimate
 
 
-def _row_weights(given: Any, program: Program, inference: str) -> Tensor:
+def _row_weights(given: Any, program: Program) -> Tensor:
     weights = torch.as_tensor(convert(given), dtype=torch.float64)
     rows = rolled(program).rows
     if weights.shape != (rows,):
         raise ValueError(
             f"`weights` has shape {tuple(weights.shape)}, but the model has {rows} independent rows"
             + ": in long data, give one weight for each group" * (rows != program.rows)
-        )
-    if rows != program.rows and inference != "em":
-        raise ValueError(
-            f'inference={inference!r} takes no `weights` for the groups of long data. Use inference="em", or repeat '
-            "each group's rows under a new label."
         )
     if not checked_weights(weights).any():
         raise ValueError("`weights` is 0 in every row, so there is nothing to fit")

@@ -84,10 +84,12 @@ def bound(
             by_dimension = _exact_divergences(plan, estimate.params, frequencies, reconstruction - log_likelihood)
             parts = log_likelihood, log_likelihood, 0.0, reconstruction, reconstruction - log_likelihood
             return Decomposition(*parts, True, 0.0, 0.0, 0.0, 0.0, by_dimension)
-        if len(frequencies) != program.rows:
-            raise ValueError("a guide's bound takes no `weights` for the groups of long data; fit without them")
         with approximation.on(program) if guide is None else _answers_of(guide, estimate, program, stored) as answers:
-            by_dimension = answers.divergence_by_entry(frequencies if weighted else None)
+            if len(frequencies) == program.rows:
+                by_dimension = answers.divergence_by_entry(frequencies if weighted else None)
+            else:
+                by_dimension = answers.weighing_groups(frequencies / frequencies.mean()).divergence_by_entry()
+                answers, frequencies = answers.weighing_groups(frequencies), torch.ones(program.rows)
             reconstruction, elbo, elbo_error = _estimated(answers, frequencies, log_likelihood)
             amortization = amortization_gap(answers, frequencies) if math.isfinite(elbo) else math.inf
     gap = log_likelihood - elbo

@@ -16,7 +16,6 @@ from .recording import record
 from .run import Call, Reading
 from .schema import conformed
 from .scope import isolated
-from .sites import Role
 
 
 def load_program(
@@ -105,6 +104,5 @@ def _without_unread_text(call: Call, reading: Reading, faults: list[TextError]) 
 
 def reread(program: Program, call: Call) -> Program:
     """The same model on other tensors, with the parameters and roles that it has here. It draws no random number."""
-    roles = {site.name: "integrate" for site in program.sites if site.role is Role.INTEGRATED}
     with isolated(0):
-        return record(call, program.reading, roles, strict=False)
+        return record(call, program.reading, program.roles, strict=False)

@@ -176,6 +176,11 @@ class Program:
         given = values or {}
         return {name: item.nudged(given.get(name, item.value), generator, reach) for name, item in self.free.items()}
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """What keeps the integrated latents so when the model is read on other data."""
+        return {site.name: "integrate" for site in self.sites if site.role is Role.INTEGRATED}
+
     @cached_property
     def priors(self) -> list[Site]:
         """The sites outside the likelihood: priors, also if `poutine.condition` holds them, and penalties."""

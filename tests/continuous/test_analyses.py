@@ -93,8 +93,6 @@ def test_a_weight_repeats_its_group(tmp_path):
 def test_weights_that_cannot_work_are_refused():
     with pytest.raises(ValueError, match="18 independent rows: in long data, give one weight for each group"):
         pyro_em.fit(slopes, *trials(), weights=torch.ones(180))
-    with pytest.raises(ValueError, match="no `weights` for the groups"):
-        pyro_em.fit(slopes, *trials(), weights=torch.ones(18), inference="vae")
 
 
 def test_the_picture_of_a_groups_posterior():

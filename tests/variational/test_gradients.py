@@ -208,3 +208,42 @@ def test_large_float32_products_match():
         x = torch.randn(128, 300)
         torch.testing.assert_close(function(x), gradients(x), rtol=1e-3, atol=1e-3)
     assert not function.dynamic
+
+
+def hmm(y):
+    moves = pyro.param("moves", torch.tensor([[0.8, 0.2], [0.3, 0.7]]), constraint=constraints.simplex)
+    with pyro.plate("series", len(y)):
+        z = pyro.sample("z_0", dist.Categorical(moves[0]))
+        for t in pyro.markov(range(1, y.shape[1])):
+            z = pyro.sample(f"z_{t}", dist.Categorical(moves[z]))
+            pyro.sample(f"y_{t}", dist.Normal(2.0 * z - 1, 1.0), obs=y[:, t])
+
+
+def hmm_guide(y):
+    logits, z = pyro.param("logits", torch.tensor([[0.5, 0.0], [0.0, 0.5]])), 0
+    with pyro.plate("series", len(y)):
+        for t in pyro.markov(range(y.shape[1])):
+            z = pyro.sample(f"z_{t}", dist.Categorical(logits=logits[z] + y[:, t, None] * torch.tensor([-0.5, 0.5])))
+
+
+def test_a_short_chain_is_summed_out_and_a_long_one_is_drawn():
+    y, exact = torch.randn(400, 12), TraceEnum_ELBO(max_plate_nesting=1)
+    assert len(objective_of(hmm, hmm_guide, y[:, :3]).pair.grid.guided) == 3
+    objective = objective_of(hmm, hmm_guide, y)
+    assert objective.pair.grid.size == 1
+    bound, _, *gradients = (torch.stack(same) for same in zip(*(objective.gradients() for _ in range(60)), strict=True))
+    expected, slopes = by_pyro(objective, exact, hmm, config_enumerate(hmm_guide), y)
+    assert not objective.captured.dynamic
+    for draws, value in zip([bound, *gradients], [expected, *slopes], strict=True):
+        assert ((draws.mean(0) - value).abs() < 4 * draws.std(0) / 60**0.5).all()
+
+
+def test_a_replay_keeps_the_views_that_change_a_value():
+    def function(x):
+        z = torch.complex(x, x + 1)
+        return [(z * z.conj()).real, x[None].squeeze(0) * 2, x.view(2, 2).T.sum(0), x[1:] - x[:-1]]
+
+    captured = Captured(function)
+    for x in torch.randn(4, 4):
+        torch.testing.assert_close(list(captured(x.clone())), function(x))
+    assert not captured.dynamic

@@ -304,3 +304,22 @@ def test_the_state_restores_without_pickled_code(kind):
     with estimate.on(()) as program:
         torch.testing.assert_close(restored.pointwise(program), expected[1])
         torch.testing.assert_close(restored.posterior(program)["z"].mean, expected[0])
+
+
+def test_variational_em_sets_the_q_of_rows_that_few_batches_have_held():
+    x = factor_scores(8000).double()
+    fit = vae(factors, x, inference="variational_em", batch_size=64, max_steps=200, tol=0, starts=1)
+    loadings = fit.params["loadings"]
+    covariance = loadings.T @ loadings + fit.params["noise"].square().diag()
+    exact = x @ torch.linalg.solve(covariance, loadings.T)
+    assert (fit.posterior()["z"].mean - exact).abs().mean() < 0.2 * exact.abs().mean()
+
+
+@pytest.mark.parametrize("inference", ["vae", "variational_em"])
+def test_a_network_does_not_learn_a_few_rows_by_heart(inference):
+    x, pair = bits(360), Autoencoder()
+    fit = vae(pair.model, x[:60], inference=inference, max_steps=3000)
+    with torch.no_grad():
+        likelihoods = dist.Bernoulli(logits=pair.decoder(torch.randn(500, 1, 3))).log_prob(x[60:]).sum(-1)
+    unseen = float(likelihoods.logsumexp(0).mean() - torch.tensor(500.0).log())
+    assert fit.converged and unseen > dist.Bernoulli(x[:60].mean(0)).log_prob(x[60:]).sum(-1).mean()

@@ -154,7 +154,7 @@ class ChainPair(WholePair):
     def _is_linear(self, program: Program) -> bool:
         """By trial. A wrong answer would only make q worse: the bound is always the model's own."""
         generator = torch.Generator().manual_seed(0)
-        values = {name: item.nudged(item.value, generator) for name, item in program.free.items()}
+        values = program.nudged(generator)
         ends = torch.randn(3, self.path.size, generator=generator) * torch.tensor([[1.0], [3.0], [0.0]])
         found = self._residuals(values, torch.cat([ends, ends.sum(0, keepdim=True)])).values()
         return all((own[0] + own[1] - own[2] - own[3]).abs().max() <= 1e-9 * own.abs().max() for own in found)

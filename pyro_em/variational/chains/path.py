@@ -166,7 +166,7 @@ class Path:
     def _require_the_models_density(self) -> None:
         """The replay must give what the model gives, at other parameters and a random path."""
         generator = torch.Generator().manual_seed(0)
-        values = {name: item.nudged(item.value, generator, 1e-4) for name, item in self.program.free.items()}
+        values = self.program.nudged(generator, 1e-4)
         free = 0.5 * torch.rand(2, self.size, generator=generator, dtype=torch.float64)
         run = self.program.run(values, self.by_latent(self.constrained(free[1])[0]))
         with run.mode:

@@ -22,6 +22,7 @@ class Batch:
     rows: Tensor | None
     call: Call
     inflation: float = 1.0
+    numbers: Tensor | None = None  # under variational EM: the rows' lines of the guide's table, if taken already
 
 
 class Batcher:

@@ -14,10 +14,11 @@ from ...planning.tractable import require_whole_values
 from ...program import MOST_STATES, Call, Plate, Program, Role, Site
 from ...program.modules import module_mode
 from ...program.sites import JOINT_NORMALS
+from .groups import GroupWeights
 
 # Joint states of a guide's discrete latents that are still summed out; each costs a pass through the model.
 MOST_LISTED = 1024
-MOST_LISTED_WITH_NETWORKS = 128
+MOST_LISTED_WITH_NETWORKS, MOST_LISTED_IN_CHAINS = 128, 64
 # A model with this many weights in modules counts as having networks.
 NETWORK_WEIGHTS = 1000
 # What Pyro appends to the name of the latent part of a site with `obs_mask`.
@@ -37,10 +38,14 @@ def _same_gaps(one: Site, other: Site) -> bool:
 
 
 class Layout:
-    """The plates of a program as axes of one tensor, and its sites as independent units."""
+    """The plates of a program as axes of one tensor, and its sites as independent units.
 
-    def __init__(self, program: Program) -> None:
+    `group_weights` has an entry for each group of long data.
+    """
+
+    def __init__(self, program: Program, group_weights: Tensor | None = None) -> None:
         self.program = program
+        self.groups = None if group_weights is None else GroupWeights(program, group_weights)
         self.sites = {key_of(site): site for site in program.sites}
         self.unit_of = {key_of(site): index for index, unit in enumerate(program.units) for site in unit.sites}
         self.plates = sorted({plate for site in program.sites for plate in site.plates})
@@ -123,13 +128,33 @@ class Layout:
                     )
                 chosen.append(site)
         left = list(chosen)
-        most = MOST_LISTED_WITH_NETWORKS if self.network_weights else MOST_LISTED
         for site in sorted(self.program.summed, key=lambda site: site.label is None):
+            most = self._most_listed[self.unit_of[key_of(site)]] if site.label is None else self._most_states
             outside = all(set(site.plates) <= set(other.plates) for other in self.beside(site, left))
             if site not in left and outside and self._fits(site, chosen, most):
                 chosen.append(site)
         ordered = sorted((site for site in self.program.summed if site in chosen), key=lambda site: len(site.plates))
         return [site for site in ordered if site not in left], [site for site in ordered if site in left]
+
+    @property
+    def _most_states(self) -> int:
+        return MOST_LISTED_WITH_NETWORKS if self.network_weights else MOST_LISTED
+
+    @cached_property
+    def _most_listed(self) -> list[int]:
+        """For each unit. A loop is listed whole or not at all: its first steps cost much and spare little noise."""
+        limits = []
+        for unit in self.program.units:
+            latents = [site for site in unit.sites if site.role is not Role.OBSERVED and not site.hidden]
+            lines = {site.name: site.statement for site in latents}
+            chain = any(lines.get(name) == s.statement for s in latents for name in self.program.inputs(s) - {s.name})
+            most = MOST_LISTED_IN_CHAINS if chain else self._most_states
+            summed = [site for site in latents if site.role is Role.SUMMED]
+            looped = len({site.statement for site in summed}) < len(summed)
+            limits.append(
+                0 if looped and sum(math.log2(site.num_states) for site in summed) > math.log2(most) else most
+            )
+        return limits
 
     def beside(self, site: Site, others: list[Site]) -> list[Site]:
         """Those of `others` that are in the same unit."""

@@ -98,6 +98,19 @@ class Pair:
         plate = self.program.row_plate
         return plate is not None and bool(self.sampled) and any(plate not in self.axes_of(s) for s in extra)
 
+    def require_groups_apart(self, batch: Batch) -> None:
+        """Refuse a guide whose density is not a product over the groups that are to be weighted."""
+        if (groups := self.layout.groups) is None:
+            return
+        with self.trial():
+            sites = self.run_guide({}, batch, Way(), {}, {})
+        for name, site in sites.items():
+            if name.removesuffix("_unconstrained") not in self.spread and groups.of(site, self.axes_of(site)) is None:
+                raise ValueError(
+                    f"the guide draws site {name!r} for all the groups together, so `weights` cannot count each alone. "
+                    "Draw it in a plate over the groups, or leave `guide` out."
+                )
+
     def axes_of(self, site: Site) -> dict[Plate, int]:
         """The model's plates that a site of either is in, each with its dimension in the site's shape."""
         if (whole := self.proposal.auxiliary.get(site.name)) is None:

@@ -163,10 +163,15 @@ class Scorer:
         return log_prob if scale is None else log_prob * _aligned(scale, extra)
 
     def _scale(self, site: Site) -> Tensor | float | None:
-        """The site's scale without what a subsampled plate adds; None for 1."""
+        """The site's scale, with its group's weight and without what a subsampled plate adds; None for 1."""
         if self.wanted is Wanted.WEIGHTS and self.layout.common_scale is not None:
             return None
-        scale = site.scale / self.batch.inflation if self.layout.plate in self.pair.axes_of(site) else site.scale
+        axes, plate = self.pair.axes_of(site), self.layout.plate
+        scale = site.scale / self.batch.inflation if plate in axes else site.scale
+        if self.layout.groups is not None and (weights := self.layout.groups.of(site, axes)) is not None:
+            if plate is not None and plate in axes and self.batch.rows is not None and weights.shape[axes[plate]] > 1:
+                weights = weights.index_select(axes[plate], self.batch.rows)
+            scale = scale * weights.to(self.pair.dtype)
         return None if _same_number(scale, 1.0) else scale
 
     def _unit(self, site: Site) -> int | None:

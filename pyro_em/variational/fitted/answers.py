@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +14,7 @@ from ...program.drawing import value_shape
 from ..elbo import picks
 from ..elbo.batches import Batch, Batcher
 from ..elbo.grid import Factor
-from ..elbo.layout import key_of
+from ..elbo.layout import Layout, key_of
 from ..elbo.pair import Pair, Way
 from ..elbo.scoring import Wanted
 from ..elbo.splitting import chunk_size, find_batcher, row_entries
@@ -31,14 +30,20 @@ Reader = Callable[[Terms], Sequence[Tensor]]
 class Answers:
     """Posteriors, draws and expectations under the guide. `values` holds the parameters of both model and guide."""
 
-    def __init__(self, pair: Pair, values: Mapping[str, Tensor], way: Way | None = None) -> None:
-        self.pair, self.layout, self.grid, self.values, self.way = pair, pair.layout, pair.grid, values, way or Way()
+    def __init__(self, pair: Pair, values: Mapping[str, Tensor]) -> None:
+        self.pair, self.layout, self.grid, self.values = pair, pair.layout, pair.grid, values
 
     @cached_property
     def batcher(self) -> Batcher:
         """A latent that the rows share must be drawn once for all of them, so then they stay together."""
         whole = self.layout.has_shared_latents or self.layout.rows <= min(chunk_size(self.pair), 256)
         return Batcher(self.layout, None) if whole else find_batcher(self.pair, self.values)
+
+    def weighing_groups(self, weights: Tensor) -> "Answers":
+        """The same, with each group of long data counted by its weight in the bound."""
+        pair = Pair(Layout(self.pair.program, weights), self.pair.proposal)
+        pair.require_groups_apart(pair.whole)
+        return Answers(pair, self.values)
 
     def affordable(self, least: int, most: int, work: float = WORK, rows: int | None = None) -> int:
         """How many passes over the data, or over so many rows, fit in the given work."""
@@ -48,7 +53,7 @@ class Answers:
 
     def repeat(self, read: Reader, count: int, batch: Batch, **changes: Any) -> Iterator[Sequence[Tensor]]:
         """What `read` finds in each of `count` evaluations of a batch."""
-        way = replace(self.way, **changes)
+        way = Way(**changes)
 
         def once() -> Sequence[Tensor]:
             with torch.no_grad():

@@ -1,7 +1,6 @@
 """What amortization costs: the gain in the ELBO when each row's q is tuned on its own, within the guide's family."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import pyro.distributions as dist
@@ -15,6 +14,7 @@ from ...program.drawing import expanded
 from ..elbo.batches import Batch
 from ..elbo.divergence import is_point_mass
 from ..elbo.grid import NEVER
+from ..elbo.pair import Way
 from ..elbo.splitting import chunk_size
 from ..loop.objective import gradients_of
 from ..loop.optimisers import Adam
@@ -38,7 +38,7 @@ def amortization_gap(answers: Answers, frequencies: Tensor) -> float:
 
 def _gain(answers: Answers, batch: Batch, frequencies: Tensor, steps: int) -> float:
     offsets = _Offsets()
-    way = replace(answers.way, adjust=offsets.adjust)
+    way = Way(adjust=offsets.adjust)
 
     def bound(scored: bool = False) -> Tensor:
         return answers.pair.evaluate(answers.values, batch, way).bound(scored=scored).over(frequencies)

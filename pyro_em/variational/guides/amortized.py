@@ -7,6 +7,7 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.params import param_with_module_name
 from torch import Tensor, nn
 
 from ...data import convert
@@ -21,7 +22,13 @@ from .heads import Head, context_of, heads_of
 from .inputs import Inputs, Slot, slots_of
 from .statements import drawing_gaps, point_masses, subsampled_plates, within
 
+MODULE = "amortized"
 Emit = Callable[[Head, Slot, Any], Tensor]
+
+
+def weight_name(name: str) -> str:
+    """What a fit calls one of the guide's weights."""
+    return param_with_module_name(MODULE, name)
 
 
 class AmortizedGuide(nn.Module):
@@ -100,10 +107,10 @@ class AmortizedGuide(nn.Module):
 
     def propose(self, inputs: Inputs, emit: Emit | None = None) -> dict[str, Tensor]:
         """Draw the latents, each through `emit`; by default with a bare `pyro.sample`."""
-        pyro.module("amortized", self)
+        pyro.module(MODULE, self)
         local = [head for head in self.heads if head.row_axis is not None]
         shared = [head for head in self.heads if head.row_axis is None]
-        numbers = _split(self._encode(inputs.features), local) if local else {}
+        numbers = _split(self.encode(inputs.features), local) if local else {}
         numbers |= _split(self.shared, shared) if shared else {}
         states: dict[str, tuple[Tensor, int]] = {}
         values = {}
@@ -117,9 +124,10 @@ class AmortizedGuide(nn.Module):
                 states[head.name] = number, len(head.states)
         return values
 
-    def _encode(self, features: Tensor) -> Tensor:
+    def encode(self, features: Tensor) -> Tensor:
+        """The numbers of each row's heads."""
         if self.table is not None:
-            return self.table.index_select(0, features)
+            return features if features.is_floating_point() else self.table.index_select(0, features)
         assert self.encoder is not None
         numbers = self.output(self.encoder(self.dropout(features)).flatten(1))
         return numbers if self.shortcut is None else numbers + self.shortcut(features)

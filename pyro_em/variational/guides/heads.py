@@ -179,7 +179,8 @@ def gaussian_head(head: Head, site: Site, layout: Layout) -> Head:
     plain = site.mask is None and not isinstance(site.scale, Tensor)
     most = MOST_CORRELATED_SHARED if head.row_axis is None and math.prod(head.places) == 1 else MOST_CORRELATED
     most = MOST_CORRELATED_WITH_NETWORKS if layout.network_weights else most
-    block = next((size for size in (math.prod(event), *event[-1:]) if plain and size <= most), 1)
+    joint = event[1:] if layout.groups is not None and layout.groups.vary_within(site) else event
+    block = next((size for size in (math.prod(joint), *joint[-1:]) if plain and size <= most), 1)
     head = replace(head, event=event, centre=centre.detach(), spread=spread.detach(), block=block)
     return replace(head, correlation=_correlation(prior, block))
 

@@ -32,7 +32,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Inputs:
-    """`features` has a line for each row: the encoder's input, or the row's number in a table."""
+    """`features` has a line for each row: the encoder's input, or else the row's number or its line in a table."""
 
     features: Tensor
     slots: Mapping[str, Slot]
@@ -88,7 +88,7 @@ def _possible_states(layout: Layout, heads: Sequence[Head]) -> dict[str, Tensor]
         return {}
     program, generator = layout.program, torch.Generator().manual_seed(0)
     pair = Pair(layout, Proposal(names=tuple(head.name for head in heads)))
-    near = {name: item.nudged(item.value, generator) for name, item in program.free.items()}
+    near = program.nudged(generator)
     possible = _possible_at(pair, near)
     if all(table.all() for table in possible.values()):
         return {}

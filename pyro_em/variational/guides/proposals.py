@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from pyro.params import param_with_module_name
 from torch import Tensor
 from torch.distributions import constraints
 
@@ -19,7 +18,7 @@ from ..elbo import picks
 from ..elbo.batches import Batch
 from ..elbo.layout import Layout
 from ..elbo.pair import Proposal
-from .amortized import AmortizedGuide
+from .amortized import AmortizedGuide, weight_name
 from .inputs import Inputs
 
 
@@ -41,11 +40,12 @@ def _automatic(guide: AmortizedGuide, layout: Layout) -> Proposal:
 
     def call(batch: Batch, in_plates: bool) -> Call:
         taken = inputs(torch.get_default_dtype()).take(batch.rows, guide.heads)
+        taken = taken if batch.numbers is None else replace(taken, features=batch.numbers)
         return Call(guide.draw if in_plates else guide.propose, (taken,))
 
     parameters = {}
     for own_name, weight in guide.named_parameters():
-        name = param_with_module_name("amortized", own_name)
+        name = weight_name(own_name)
         if weight.requires_grad:
             parameters[name] = Parameter(name, weight.detach().to(torch.float64, copy=True), constraints.real, weight)
     return Proposal(

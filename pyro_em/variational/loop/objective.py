@@ -4,7 +4,7 @@ import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,12 +14,14 @@ from ..elbo.grid import added
 from ..elbo.pair import Pair
 from ..elbo.splitting import chunk_size
 from ..elbo.terms import Terms, Total
+from ..guides.amortized import weight_name
 from ..replay.capture import Captured
 from .weights import Weights
 
 # A score is averaged over this many draws of a row's latents, so that its noise is small: with networks, and without.
 SCORED_DRAWS, CHEAP_DRAWS = 2000, 16_000
 CORRECTION = 0.1
+TABLE = weight_name("table")
 
 
 @dataclass(eq=False)
@@ -87,7 +89,10 @@ class Elbo(Objective):
         return float(self._estimates[id(batch)][1]()[0])
 
     def _gradients(self, *rows: Tensor) -> list[Tensor]:
-        batch, values = self.batcher(*rows), self.weights.values()
+        return self._on_batch(self.batcher(*rows), self.leaves)
+
+    def _on_batch(self, batch: Batch, leaves: Sequence[Tensor]) -> list[Tensor]:
+        values = self.weights.values()
         terms = self.pair.evaluate(values, batch)
         if terms.of("score"):
             bound, surrogate = self._with_baseline([terms, self.pair.evaluate(values, batch)], batch)
@@ -99,7 +104,7 @@ class Elbo(Objective):
         if self.corrects:
             hints.append(CORRECTION * self._total(terms.agreement(), batch))
         surrogate = added([surrogate, *hints, *([] if log_prior is None else [log_prior])])
-        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, self.leaves)]
+        return [bound.detach(), _or_zero(log_prior).detach(), *gradients_of(surrogate, leaves)]
 
     def _with_baseline(self, draws: list[Terms], batch: Batch) -> tuple[Tensor, Tensor]:
         """For draws that pass no gradient: the score-function estimate, in which each draw is the other's baseline."""
@@ -115,6 +120,18 @@ class Elbo(Objective):
     def _total(self, total: Total, batch: Batch) -> Tensor:
         frequencies, inflation = self.frequencies_of(batch), self.inflation(batch)
         return total.over(inflation if frequencies is None else frequencies.to(self.pair.dtype) * inflation)
+
+
+class TableElbo(Elbo):
+    """For variational EM's E-step. The table's gradient has only the batch's lines, so a step's cost does not grow."""
+
+    def _gradients(self, *rows: Tensor) -> list[Tensor]:
+        table = self.weights.leaves[TABLE]
+        if not rows or not len(table):
+            return super()._gradients(*rows)
+        lines = table.detach().index_select(0, *rows).requires_grad_()
+        batch = replace(self.batcher(*rows), numbers=lines)
+        return self._on_batch(batch, [lines if leaf is table else leaf for leaf in self.leaves])
 
 
 class Imitation(Elbo):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 # The second moment forgets quickly, since a probability on its way to 0 has a gradient that falls exponentially.
 FIRST_DECAY, SECOND_DECAY = 0.9, 0.99
+_kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "arcp", "afn", "nsz"})
 
 
 class Optimiser(Protocol):
@@ -20,8 +21,11 @@ class Optimiser(Protocol):
     def refresh(self) -> None:
         """Begin a round."""
 
-    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
-        """Move the leaves uphill. Returns the name of one whose gradient was not finite, and so was not followed."""
+    def step(self, gradients: Sequence[Tensor], rate: float, *rows: Tensor) -> str | None:
+        """Move the leaves uphill. Returns the name of one whose gradient was not finite, and so was not followed.
+
+        A gradient that is shorter than its leaf has the lines for `rows`.
+        """
 
 
 class Adam:
@@ -39,7 +43,7 @@ class Adam:
             rate = rates[name].to(leaf.dtype).expand(leaf.shape).contiguous().view(-1).numpy()
             self._arrays.append((values, np.zeros_like(values), np.zeros_like(values), rate))
 
-    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
+    def step(self, gradients: Sequence[Tensor], rate: float, *rows: Tensor) -> str | None:
         self._count += 1
         # The first steps of a round move every entry by its full rate at once, so they are eased in.
         size = (
@@ -50,12 +54,15 @@ class Adam:
         )
         spoiled = None
         for name, gradient, arrays in zip(self.leaves, gradients, self._arrays, strict=True):
-            if _update(gradient.numpy().ravel(), *arrays, size):
+            slopes = gradient.numpy()
+            if slopes.size < arrays[0].size:
+                spoiled = name if _update_lines(slopes, rows[0].numpy(), arrays, size) else spoiled
+            elif _update(slopes.ravel(), *arrays, size):
                 spoiled = name
         return spoiled
 
 
-@njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "arcp", "afn", "nsz"})
+@_kernel
 def _update(
     gradient: np.ndarray, values: np.ndarray, first: np.ndarray, second: np.ndarray, rates: np.ndarray, size: float
 ) -> bool:
@@ -80,6 +87,15 @@ def _update(
     return spoiled
 
 
+@_kernel
+def _update_lines(gradient: np.ndarray, rows: np.ndarray, arrays: tuple, size: float) -> bool:
+    (values, first, second, rates), width, spoiled = arrays, gradient.shape[1], False
+    for line, row in enumerate(rows):
+        own = slice(row * width, (row + 1) * width)
+        spoiled |= _update(gradient[line], values[own], first[own], second[own], rates[own], size)
+    return spoiled
+
+
 class PyroOptimiser:
     """A `pyro.optim` object, on its own schedule. It sees the gradient of the loss on the whole data, as under SVI."""
 
@@ -91,7 +107,7 @@ class PyroOptimiser:
     def refresh(self) -> None:
         pass
 
-    def step(self, gradients: Sequence[Tensor], rate: float) -> str | None:
+    def step(self, gradients: Sequence[Tensor], rate: float, *rows: Tensor) -> str | None:
         for (name, leaf), gradient in zip(self.leaves.items(), gradients, strict=True):
             if not math.isfinite(gradient.sum()):
                 return name

@@ -43,8 +43,14 @@ class Rates:
     """Estimates F as the variance of the score on data that the pair itself simulates."""
 
     def __init__(
-        self, pair: Pair, weights: Weights, batch: Callable[..., Batch], batches: Iterator[tuple[Tensor, ...]]
+        self,
+        pair: Pair,
+        weights: Weights,
+        names: Collection[str],
+        batch: Callable[..., Batch],
+        batches: Iterator[tuple[Tensor, ...]],
     ) -> None:
+        self.leaves = {name: weights.leaves[name] for name in names}
         self.pair, self.weights, self._batch, self._batches = pair, weights, batch, batches
         self._probe = Captured(self._squared_scores, weights.state, pair.owners)
         self._rounds, self._units = 0, dict[str, Tensor]()
@@ -57,13 +63,13 @@ class Rates:
         self._rounds += 1
         units = self._units
         sizes: dict[tuple, int] = {}
-        for name, leaf in self.weights.leaves.items():
+        for name, leaf in self.leaves.items():
             sizes[self._group(name)] = sizes.get(self._group(name), 0) + leaf.numel()
         return {name: units[name] * min(MOST_STEP, STEP / math.sqrt(sizes[self._group(name)] or 1)) for name in names}
 
     def units(self) -> dict[str, Tensor]:
         """1/√F for each leaf, within the limits."""
-        leaves = self.weights.leaves
+        leaves = self.leaves
         probes = PROBES_WITH_NETWORKS if self.pair.layout.network_weights else PROBES
         information = [torch.zeros_like(leaf) for leaf in leaves.values()]
         # A distribution may have no sampler, or arguments too wild for it; the limits then serve as units.
@@ -83,7 +89,7 @@ class Rates:
         return name in self.pair.program.parameters, isinstance(item.leaf, torch.nn.Parameter) and item.value.dim() > 1
 
     def _squared_scores(self, *rows: Tensor) -> list[Tensor]:
-        pair, batch, leaves = self.pair, self._batch(*rows), list(self.weights.leaves.values())
+        pair, batch, leaves = self.pair, self._batch(*rows), list(self.leaves.values())
         with default_dtype(pair.dtype), pyro.validation_enabled(False):
             values = self.weights.values()
             if isinstance(pair, WholePair):

@@ -14,7 +14,7 @@ from ..elbo.batches import Batcher, shuffled
 from ..elbo.pair import Pair
 from ..elbo.splitting import CHUNK_ENTRIES, row_entries
 from .ascent import Ascent, Schedule
-from .objective import Elbo, Imitation, Judge, Objective
+from .objective import Elbo, Imitation, Judge, Objective, TableElbo
 from .optimisers import Adam, Optimiser, PyroOptimiser
 from .pyro_loss import PyroLoss
 from .rates import LARGE_DATA, Rates
@@ -45,6 +45,7 @@ class Trainer:
         self.weights = weights or Weights(pair.parameters, start, held, pair.dtype, list(buffers.values.values()))
         self.of_guide = [name for name in self.weights.leaves if name not in pair.program.parameters]
         self.of_model = [name for name in self.weights.leaves if name in pair.program.parameters]
+        self.main = self.of_model if by_turns else [*self.of_model, *self.of_guide]  # what a step's main update moves
         self.prior_weight = torch.ones((), dtype=pair.dtype) if options.kl_warmup else None
         rows = torch.arange(pair.layout.rows)
         self.all_rows = rows if options.weights is None else rows[options.weights > 0]
@@ -52,13 +53,15 @@ class Trainer:
         self.last = math.nan, 0.0  # the bound and the log prior before the latest step
         self.train_on(self.all_rows)
 
-    def train_on(self, pool: Tensor) -> None:
-        """Draw batches from these rows from now on."""
-        self.pool, size = pool, min(self._batch_size(), len(pool))
-        whole = self.batcher.style is None or size == self.pair.layout.rows
-        self._batches: Iterator[tuple] = itertools.repeat(()) if whole else ((rows,) for rows in shuffled(pool, size))
-        probes = itertools.repeat(()) if whole else ((rows,) for rows in shuffled(pool, size))
-        self.rates = Rates(self.pair, self.weights, self.batcher, probes)
+    def train_on(self, pool: Tensor, kept_out: Tensor | None = None) -> None:
+        """Draw batches from these rows from now on. By turns, the q of the rows that are `kept_out` is fitted too."""
+        self.pool, self.kept_out, self._batches = pool, kept_out, self._batches_of(pool)
+        self.rates = Rates(self.pair, self.weights, self.main, self.batcher, self._batches_of(pool))
+
+    @property
+    def epoch(self) -> float:
+        """The steps in one pass over the rows."""
+        return 1.0 if self.batcher.style is None else len(self.pool) / self._batch_size()
 
     def objective(self, moving: Sequence[str], pair: Pair | None = None, batcher: Batcher | None = None) -> Objective:
         """The objective on the training data, or on those of another pair."""
@@ -80,17 +83,22 @@ class Trainer:
 
     def ascent(self, schedule: Schedule, after_step: Callable[[], None]) -> Ascent:
         """An ascent in all the weights. A step is one update of the model's parameters."""
-        names = self.of_model if self.by_turns else [*self.of_model, *self.of_guide]
-        main = self.moving(names), self._optimiser(names, borrow=True)
-        turns = [(self.objective(self.of_guide), self._optimiser(self.of_guide))] * E_STEPS if self.by_turns else []
-        moves = [*turns, main] if names else turns
+        moves = [(self.moving(self.main), self._optimiser(self.main, borrow=True))] if self.main else []
+        aside = []
+        if self.by_turns:
+            parts = self.pair, self.batcher, self.weights, self.of_guide, self.options.weights, self.prior_weight
+            table = self._optimiser(self.of_guide)
+            moves = [(TableElbo(*parts), table)] * E_STEPS + moves
+            aside = [] if self.kept_out is None else [(TableElbo(*parts), table, self._batches_of(self.kept_out))]
 
         def step(rate: float) -> bool:
+            for other, optimiser, batches in aside:
+                self._move(other, optimiser, next(batches), rate)
             rows = next(self._batches)
             taken = [self._move(objective, optimiser, rows, rate) for objective, optimiser in moves]
             after_step()
             if self.options.callback is not None:
-                for objective, _ in moves:
+                for objective in [move[0] for move in moves] + [move[0] for move in aside]:
                     objective.notice_changes()
             return all(taken)
 
@@ -98,7 +106,7 @@ class Trainer:
 
     def fit_guide(self, max_steps: int, tol: float, idle_rounds: int) -> None:
         """An E-step: climb in the guide's weights alone."""
-        kind = Elbo if self.pair.sampled or self.by_turns else Imitation
+        kind = TableElbo if self.by_turns else Elbo if self.pair.sampled else Imitation
         self._fit_part(self.of_guide, kind, max_steps, tol, idle_rounds)
 
     def fit_model(self, tol: float) -> None:
@@ -139,7 +147,7 @@ class Trainer:
         self.last = bound.item(), log_prior.item()
         if not math.isfinite(sum(self.last)):
             return False
-        if name := optimiser.step(gradients, rate):
+        if name := optimiser.step(gradients, rate, *rows):
             self.spoiled[name] = self.spoiled.get(name, 0) + 1
         return True
 
@@ -152,6 +160,11 @@ class Trainer:
                 leaves, lambda: {name: TABLE_RATE * leaf.detach().abs().clamp(min=1) for name, leaf in leaves.items()}
             )
         return Adam(leaves, lambda: self.rates(names))
+
+    def _batches_of(self, pool: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        size = min(self._batch_size(), len(pool))
+        whole = self.batcher.style is None or size == self.pair.layout.rows
+        return itertools.repeat(()) if whole else ((rows,) for rows in shuffled(pool, size))
 
     def _batch_size(self) -> int:
         layout = self.pair.layout

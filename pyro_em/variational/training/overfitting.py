@@ -15,7 +15,7 @@ from ..loop.trainer import Trainer
 from .setup import Setup
 
 # What is kept out for a while, by default, from a network with more weights than there are rows.
-DEFAULT_SHARE, LEAST_ROWS = 0.1, 200
+DEFAULT_SHARE, LEAST_ROWS = 0.1, 20
 DROPOUT = 0.2
 
 
@@ -48,8 +48,9 @@ def input_dropout(guide: object, trainer: Trainer) -> Iterator[None]:
 def _can_hold_rows_out(trainer: Trainer) -> bool:
     """Whether the guide can answer for rows that it was not trained on."""
     style, rows = trainer.batcher.style, trainer.pair.layout.rows
-    by_row = style == "plate" and any(rows in leaf.shape[:1] for leaf in trainer.weights.leaves.values())
-    return style is not None and not trainer.by_turns and not by_row
+    names = trainer.main
+    by_row = style == "plate" and any(rows in trainer.weights.leaves[name].shape[:1] for name in names)
+    return style is not None and not by_row
 
 
 def held_out_judge(setup: Setup, trainer: Trainer, held_out: object) -> Judge:
@@ -71,5 +72,5 @@ def held_out_judge(setup: Setup, trainer: Trainer, held_out: object) -> Judge:
             "Pass the model's arguments for other data instead."
         )
     order = trainer.pool[torch.randperm(len(trainer.pool))]
-    trainer.train_on(order[count:])
+    trainer.train_on(order[count:], kept_out=order[:count])
     return trainer.judge(order[:count])

@@ -78,7 +78,7 @@ def lift_scales(trainer: Trainer, guide: AmortizedGuide) -> None:
         if not trainer.judge()() > score - entries / 2:
             weights.restore(snapshot)
             guide.heads = heads
-    trainer.train_on(trainer.pool)  # the rates were recorded with the earlier heads
+    trainer.train_on(trainer.pool, trainer.kept_out)  # the rates were recorded with the earlier heads
 
 
 def centre_on_priors(trainer: Trainer, guide: AmortizedGuide) -> None:

@@ -1,5 +1,6 @@
 """`train`: a program and its options in, an outcome with a learned posterior out."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,14 +11,18 @@ from ...program import Program
 from ...program.modules import module_mode
 from ...progress import Progress
 from ..chains.whole import WholePair
+from ..guides.amortized import AmortizedGuide
 from ..loop.ascent import Ascent, Schedule
 from . import outcome, overfitting, resuming
 from .history import History, Step
 from .setup import Setup, set_up
 from .shards import Alone
 from .starts import find_start
+from .teaching import copy_encoder
 
 MAX_STEPS = 50_000
+# Variational EM starts from a VAE if a pass over the rows takes more steps than this.
+LONGEST_EPOCH = 16
 
 
 def train(
@@ -42,6 +47,21 @@ def train(
     if checkpoint is not None and (state := run.resumable) is not None and not run.interrupted:
         checkpoint.offer(lambda: (found, state), last=True)
     return found
+
+
+def _start_from_vae(setup: Setup) -> bool:
+    """Variational EM moves a row's q only when the row is in the batch. Among many rows, an encoder must set them."""
+    trainer, options, guide = setup.trainer, setup.options, setup.guide
+    if not isinstance(guide, AmortizedGuide) or guide.table is None or not len(guide.table) or options.max_steps == 0:
+        return False
+    if trainer.epoch <= LONGEST_EPOCH:
+        return False
+    first = train(setup.pair.program, "vae", replace(options, tol=options.tol or None, callback=None))
+    if first.interrupted:
+        raise KeyboardInterrupt
+    trainer.weights.set(first.params)
+    copy_encoder(trainer, guide, first.approximation.function)
+    return True
 
 
 class _Run:
@@ -77,7 +97,7 @@ class _Run:
         ):
             if self.checkpoint is not None and self.checkpoint.saved is not None:
                 resuming.restore_start(self.checkpoint.saved, setup, self.history)
-            else:
+            elif not _start_from_vae(setup):
                 find_start(setup)
             shard.set_out(trainer.weights)
             schedule = Schedule(most, judge, tol, idle_rounds, options.kl_warmup, setup.total_weight)

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from ...errors import IntractableError
 from ...method import Options
+from ...planning import make_plan
 from ...program import Program
-from ...program.separability import require_separate_rows
 from ...program.modules import Buffers, module_mode
+from ...program.separability import require_separate_rows
 from ..chains.choice import whole_pair
 from ..chains.whole import WholePair
 from ..elbo.batches import Batcher
@@ -67,9 +69,7 @@ def set_up(program: Program, options: Options, by_turns: bool) -> Setup:
         options = replace(options, guide=None, loss=None, held_out=None)
     if options.callback is not None and not callable(options.callback):
         raise TypeError(f"callback={options.callback!r} is not callable")
-    layout = Layout(program)
-    if options.weights is not None and layout.has_shared_latents:
-        raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
+    layout = _layout(program, options)
     guide = AmortizedGuide(program.call.model) if options.guide is None else options.guide
     whole = whole_pair(layout, options, by_turns)
     with module_mode(False, program.call.model, guide):
@@ -82,22 +82,53 @@ def set_up(program: Program, options: Options, by_turns: bool) -> Setup:
         return _with_trainer(guide, Pair(layout, proposal, spread=spread), options, by_turns, far)
 
 
+def _layout(program: Program, options: Options) -> Layout:
+    if (weights := options.weights) is None or len(weights) == program.rows:
+        layout = Layout(program)
+        if weights is not None and layout.has_shared_latents:
+            raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
+        return layout
+    if options.loss is not None:
+        raise ValueError("Pyro's losses take no `weights` for the groups of long data. Drop `loss`.")
+    try:  # only a plan proves that the groups are independent, and scores them one by one
+        apart = make_plan(program, weights).view.rows == len(weights)
+    except IntractableError as error:
+        raise ValueError(
+            "`weights` for the groups of long data needs a likelihood that can be worked out for each group. "
+            "Repeat each group's rows under a new label instead."
+        ) from error
+    if not apart:
+        raise ValueError("the model mixes its groups into one row, so there are no rows for `weights` to weigh")
+    return Layout(program, weights)
+
+
 def _build(guide: AmortizedGuide, layout: Layout, options: Options, by_turns: bool) -> bool:
     """Returns whether the start is far from the data."""
     guide.adopt(layout.program)
     if guide.built:
         return False
     guide.build(layout, amortize=not by_turns)
-    return options.optim is None and options.max_steps != 0 and reach.bring_within_reach(layout, guide, options.weights)
+    weights = _of_rows(layout, options).weights
+    return options.optim is None and options.max_steps != 0 and reach.bring_within_reach(layout, guide, weights)
 
 
 def _with_trainer(guide: Callable[..., Any], pair: Pair, options: Options, by_turns: bool, far: bool) -> Setup:
-    layout, batcher = pair.layout, _checked_batcher(pair, options)
+    layout, of_rows = pair.layout, _of_rows(pair.layout, options)
+    batcher = _checked_batcher(pair, of_rows)
     single = not isinstance(pair, WholePair) and _single_precision_serves(layout, options)
     own = Pair(layout, pair.proposal, torch.float32, pair.spread) if single else pair
     buffers = Buffers(pair.modules(pair.initial, batcher.least()), own.dtype)
-    trainer = Trainer(own, Batcher(layout, batcher.style, own.dtype), pair.initial, buffers, options, by_turns)
+    trainer = Trainer(own, Batcher(layout, batcher.style, own.dtype), pair.initial, buffers, of_rows, by_turns)
     return Setup(guide, pair, buffers, trainer, options, far)
+
+
+def _of_rows(layout: Layout, options: Options) -> Options:
+    """Without the weights of groups, which the pair applies itself."""
+    return (
+        options
+        if options.weights is None or len(options.weights) == layout.program.rows
+        else replace(options, weights=None)
+    )
 
 
 def _checked_batcher(pair: Pair, options: Options) -> Batcher:
@@ -113,6 +144,7 @@ def _checked_batcher(pair: Pair, options: Options) -> Batcher:
         size = chunk_size(pair) if pair.grid.guided else 256  # impossible states may show in few rows
         checks.require_finite_start(pair, pair.initial, next(batcher.chunks(size, usable)))
     checks.require_spread(pair, pair.initial, next(batcher.chunks(256, usable)))
+    pair.require_groups_apart(batcher.least())
     return batcher
 
 

@@ -31,14 +31,17 @@ def find_start(setup: Setup) -> None:
     elif not searched and options.optim is None and stepping:
         trainer.fit_offsets(10 * tol)
 
+    # A step of the user's own guide may be slow, so a short fit is not to begin with thousands of them.
+    most = 5000 if options.guide is None or options.max_steps is None else max(options.max_steps, 200)
+
     def prepare_guide() -> None:
         # A guide that knows nothing yet would pull all the classes to one place, so an E-step comes first.
         classes = pair.grid.guided and not pair.layout.network_weights and options.optim is None
         chain = isinstance(pair, WholePair) and stepping
         if trainer.of_guide and searched and pair.sampled:
-            trainer.fit_guide(5000, tol, 4)  # the parameters are at their best, so the work is all here
+            trainer.fit_guide(min(5000, most), tol, 4)  # the parameters are at their best, so the work is all here
         elif trainer.of_guide and (classes or chain or searched or trainer.by_turns):
-            trainer.fit_guide(2000 if searched else 200, 10 * tol, 1)
+            trainer.fit_guide(min(2000, most) if searched else 200, 10 * tol, 1)
 
     if not searched and (options.starts or 1) > 1 and stepping:
         _keep_best_start(trainer, options.starts or 1, prepare_guide)

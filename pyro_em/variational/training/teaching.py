@@ -1,17 +1,16 @@
-"""Start the automatic guide at an exact Gaussian posterior, by least squares in its last layer."""
+"""Start the automatic guide at a q that is known: an exact Gaussian posterior, or another guide's."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from pyro.params import param_with_module_name
 from torch import Tensor
 from torch import distributions as td
 from torch.distributions import constraints
 
 from ...program.modules import module_mode
-from ..guides.amortized import AmortizedGuide
+from ..guides.amortized import AmortizedGuide, weight_name
 from ..guides.heads import Head
 from ..loop.trainer import Trainer
 
@@ -22,10 +21,13 @@ RIDGE = 1e-3
 
 @torch.no_grad()
 def teach(trainer: Trainer, guide: AmortizedGuide, marginals: Mapping[str, Any]) -> None:
-    """Set the weights behind each real latent that depends on no discrete one, unless that lowers the bound."""
+    """Set the weights behind each real latent that depends on no discrete one, unless that lowers the bound.
+
+    An encoder's last layer is fitted by least squares.
+    """
     inputs, weights, judge = trainer.pair.proposal.inputs, trainer.weights, trainer.judge()
     score, before = judge(), weights.snapshot()
-    leaves = {name: weights.leaves[param_with_module_name("amortized", name)] for name, _ in guide.named_parameters()}
+    leaves = {name: weights.leaves[weight_name(name)] for name, _ in guide.named_parameters()}
     rows = trainer.all_rows[torch.randperm(len(trainer.all_rows))[:MOST_ROWS]]
     ends = {True: 0, False: 0}
     for head in guide.heads:
@@ -45,6 +47,17 @@ def teach(trainer: Trainer, guide: AmortizedGuide, marginals: Mapping[str, Any])
                 _regress(guide, leaves, inputs.features[rows], numbers, own)
     if not judge() > score:
         weights.restore(before)
+
+
+@torch.no_grad()
+def copy_encoder(trainer: Trainer, guide: AmortizedGuide, amortized: AmortizedGuide) -> None:
+    """Give each row of a guide that has a table the q that another guide's encoder gives it."""
+    leaves, guide.heads = trainer.weights.leaves, amortized.heads
+    leaves[weight_name("shared")].copy_(amortized.shared)
+    features = amortized.read(trainer.pair.layout).features
+    with module_mode(False, amortized):
+        for lines, own in zip(leaves[weight_name("table")].split(MOST_ROWS), features.split(MOST_ROWS), strict=True):
+            lines.copy_(amortized.encode(own))
 
 
 def _regress(
