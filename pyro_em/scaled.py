@@ -20,8 +20,8 @@ from .ranks import Ranks
 from .result import Fit, Keywords
 from .scale import Source, Stream, Table
 from .scale.chunks import Chunk, items_of, mapped, size_of
+from .scale.reference import CHUNK_BYTES
 from .scale.sources import is_too_large
-from .scale.survey import CHUNK_BYTES
 
 _IN_MEMORY = "Fit some of the rows in memory, with `init=` this fit, and ask that."
 

@@ -29,7 +29,7 @@ from ..variational.fitted.approximation import FittedGuide
 from ..variational.fitted.refinement import amortization_gap
 from ..variational.guides.proposals import propose
 from ..variational.training import checks
-from .expectations import Expectations
+from .reconstruction import expected_log_density
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def bound(
         log_likelihood, error = _log_likelihood(estimate, program, plan, frequencies)
         if guide is None and approximation is None and plan is not None:
             frequencies = frequencies if weighted else torch.ones(plan.view.rows)  # in long data, the groups
-            reconstruction = Expectations(plan, estimate.params).reconstruction(frequencies)
+            reconstruction = expected_log_density(plan, estimate.params, frequencies)
             by_dimension = _exact_divergences(plan, estimate.params, frequencies, reconstruction - log_likelihood)
             parts = log_likelihood, log_likelihood, 0.0, reconstruction, reconstruction - log_likelihood
             return Decomposition(*parts, True, 0.0, 0.0, 0.0, 0.0, by_dimension)

@@ -9,6 +9,7 @@ from ..errors import IntractableError
 from ..estimate import Estimate
 from ..program import Site, Unit, isolated, rolled
 from ..program.statements import append_dims
+from ..scale.chunks import same
 from .observations import data_sites, observed
 from .weighting import row_view, row_weights
 
@@ -76,7 +77,7 @@ def log_certainty(estimate: Estimate) -> float:
 def same_data(first: Estimate, second: Estimate) -> bool:
     """Whether two fits saw the same observations, however their sites are cut and their rows ordered or weighted."""
     given = [[row_weights(own), *map(observed, data_sites(own.program))] for own in (first, second)]
-    if len(given[0]) == len(given[1]) and all(map(_identical, *given)):  # the usual case needs no sorting
+    if same(*given):  # the usual case needs no sorting
         return True
     (ours, our_weights), (theirs, their_weights) = _sorted_values(first), _sorted_values(second)
     if not math.isclose(our_weights.sum(), their_weights.sum(), rel_tol=1e-7):
@@ -88,10 +89,6 @@ def same_data(first: Estimate, second: Estimate) -> bool:
         ours[torch.searchsorted(our_weights.cumsum(0)[:-1], ranks)],
         theirs[torch.searchsorted(their_weights.cumsum(0)[:-1], ranks)],
     )
-
-
-def _identical(ours: Tensor, theirs: Tensor) -> bool:
-    return ours.shape == theirs.shape and bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())
 
 
 def same_values(ours: Tensor, theirs: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""What the observations come to under the exact posterior: their means, and their log-density."""
+"""What the observations come to under the exact posterior."""
 
 import functools
 import itertools
@@ -12,9 +12,8 @@ from torch import Tensor
 from ..planning import Plan
 from ..planning.sources import Reruns
 from ..posteriors import Factor
-from ..posteriors.elimination import Tables, sweep_over
+from ..posteriors.elimination import sweep_over
 from ..posteriors.joint import Joint
-from ..posteriors.nodes import Nodes
 from ..posteriors.normals import Normals
 from ..posteriors.paths import Paths
 from ..posteriors.smoothed import Smoothed
@@ -25,7 +24,7 @@ from ..program.series import hides_states
 from ..program.statements import append_dims
 from ..program.templates import with_holdings
 from ..variational.elbo.scoring import mean_of
-from .points import DrawnPaths, Read, SigmaPoints, averaged, chain_reconstruction, points_at_once, read_at
+from .points import DrawnPaths, Read, SigmaPoints, averaged, points_at_once, read_at
 
 _PARTS = "value", "mask", "scale", "component"
 
@@ -43,18 +42,18 @@ class Expectations:
     def means(self, read: Read, names: Collection[str]) -> dict[str, Tensor]:
         """By the model's own sites, for something that moves with a Gaussian location as the site's mean does."""
         if self.reruns is not None:
-            return self._over_runs(self.reruns, dict.fromkeys(names, read))
-        found = self._over_blocks(dict.fromkeys(names, read), curved=False)
+            return self.over_runs(self.reruns, dict.fromkeys(names, read))
+        found = self._over_blocks(dict.fromkeys(names, read))
         if chains := [own for own in self.beliefs.values() if isinstance(own, Smoothed)]:
             members = [site for own in chains for strand in own.timeline.strands for site in strand.members]
             found |= self._mean_over(DrawnPaths(chains), {site.name: read for site in members if site.name in names})
         for unit in self.view.units:
-            for position, site in self._discrete(unit):
+            for position, site in self.discrete(unit):
                 strand = unit.timeline.strands[position] if unit.timeline else None
                 members = list(strand.members) if strand else [site]
                 if not any(member.name in names for member in members):
                     continue
-                mean = self._over_states(unit, position, read)
+                mean = self.over_states(unit, position, read)
                 parts: Sequence[Tensor] = [mean]
                 if strand and unit.timeline:
                     whole = hides_states(members[0])
@@ -62,37 +61,13 @@ class Expectations:
                 found |= {member.name: part for member, part in zip(members, parts, strict=True)}
         return {site.name: found[site.name] for site in self.program.sites if site.name in names}
 
-    def reconstruction(self, frequencies: Tensor) -> float:
-        """E log p(x | z), with a weight for each of the plan's rows."""
-        sites = [site for unit in self.view.units for site in unit.sites if site.role is Role.OBSERVED]
-        reads = {site.name: _log_density for site in sites}
-        found = self._over_blocks(reads, curved=True) if self.reruns is None else self._over_runs(self.reruns, reads)
-        total, sizes = 0.0, [part.unit.rows for part in self.plan.parts]
-        for part, weights in zip(self.plan.parts, frequencies.split(sizes), strict=True):
-            unit, beliefs = part.unit, self.beliefs.get(part.unit)
-            if isinstance(beliefs, Smoothed):
-                rows = chain_reconstruction(beliefs, self.plan.forms(self.plan.encode(self.params))) * part.scale
-            elif isinstance(beliefs, Tables | Nodes) and not (self.reruns or unit.picks):
-                # The engine has scored the observations already, together with the latents, which cost less.
-                weights = weights * part.scale
-                total += _expected_joint(beliefs.tables if isinstance(beliefs, Nodes) else beliefs, weights)
-                latents = [at for at, site in enumerate(unit.sites) if site.role is not Role.OBSERVED]
-                own = [_by_row(unit, at, self._over_states(unit, at, _log_prior)) for at in latents]
-                rows = -sum(own, torch.zeros(unit.rows))
-            else:
-                own = [unit.by_row(s, found[s.name]) for s in unit.sites if s.role is Role.OBSERVED and s.name in found]
-                own += [_by_row(unit, at, self._over_states(unit, at, _log_density)) for at, _ in self._discrete(unit)]
-                rows = sum(own, torch.zeros(unit.rows))
-            total += float((rows * weights).where(weights > 0, 0).sum())
-        return total
-
     @functools.cached_property
     def _gaussian(self) -> dict[Site, Unit]:
         """The observed sites that depend on Gaussian blocks."""
         units = [unit for unit, own in self.beliefs.items() if isinstance(own, Normals)]
         return {s: unit for unit in units for s in unit.sites if s.role is Role.OBSERVED and self.view.integrals(s)}
 
-    def _discrete(self, unit: Unit) -> list[tuple[int, Site]]:
+    def discrete(self, unit: Unit) -> list[tuple[int, Site]]:
         """The observed sites that depend on discrete latents at most, with their positions."""
         sites = () if self.reruns or isinstance(self.beliefs.get(unit), Smoothed) else unit.sites
         return [(at, s) for at, s in enumerate(sites) if s.role is Role.OBSERVED and s not in self._gaussian]
@@ -105,14 +80,23 @@ class Expectations:
         if isinstance(beliefs, Paths):
             return Joint(beliefs).of(beliefs.timeline.strands[unit.sites.index(site)], scope)
         tables, plates = getattr(beliefs, "tables", beliefs), sorted({p for latent in scope for p in latent.plates})
-        probe = Factor(scope, tuple(plates), torch.zeros((1,) * (1 + len(scope) + len(plates))))
-        shares = sweep_over([probe, *tables.factors], tables.latents, tables.plate).backward(None)[0][0][0]
+        if len(scope) == 1:
+            shares = tables.log_marginals()[scope[0]].movedim(-1, 0).exp()
+        else:
+            probe = Factor(scope, tuple(plates), torch.zeros((1,) * (1 + len(scope) + len(plates))))
+            shares = sweep_over([probe, *tables.factors], tables.latents, tables.plate).backward(None)[0][0][0]
+        if not unit.picks and set(plates) <= set(site.plates):
+            sizes = dict(zip(map(site.axis, plates), shares.shape[len(scope) :], strict=True))
+            return shares.reshape(
+                shares.shape[: len(scope)].numel(), *(sizes.get(at, 1) for at in range(len(site.shape)))
+            )
         picks = {plate_of(latent): unit.picks[site, latent] for latent in scope if (site, latent) in unit.picks}
         picks |= {unit.plate: unit.row_of[site]} if unit.plate and unit.row_of else {}
         places: list[Any] = [picks[plate] if plate in picks else places_in(site, [plate]) for plate in plates]
         return shares.flatten(0, len(scope) - 1)[:, *places]
 
-    def _over_states(self, unit: Unit, position: int, read: Read) -> Tensor:
+    def over_states(self, unit: Unit, position: int, read: Read) -> Tensor:
+        """The expectation of something of a site that depends on discrete latents at most."""
         site, batched = unit.sites[position], {name: value[None] for name, value in self.params.items()}
         shares, states = self._shares(unit, site), _at_each_state(self.view, site, batched)
         values = itertools.chain([first := read(next(states))], map(read, states))
@@ -125,7 +109,7 @@ class Expectations:
         )
         return total.expand(first.shape).contiguous()
 
-    def _over_runs(self, reruns: Reruns, reads: Mapping[str, Read]) -> dict[str, Tensor]:
+    def over_runs(self, reruns: Reruns, reads: Mapping[str, Read]) -> dict[str, Tensor]:
         """For a model that branches. Each site counts each combination of its own latents' states once."""
         sites = {site: unit for site, unit in reruns.units.items() if site.role is Role.OBSERVED and site.name in reads}
         scopes = {site: reruns._scope(site, plated=True) for site in sites}
@@ -140,15 +124,14 @@ class Expectations:
                 terms[site.name][index] = _weighted(shares[site][index], found[site.name])
         return {name: sum(own.values(), torch.zeros(())) for name, own in terms.items()}
 
-    def _over_blocks(self, reads: Mapping[str, Read], curved: bool) -> dict[str, Tensor]:
-        """`curved` is for what is quadratic in the latents."""
+    def _over_blocks(self, reads: Mapping[str, Read]) -> dict[str, Tensor]:
         shares = {site.name: self._shares(unit, site) for site, unit in self._gaussian.items() if site.name in reads}
         parts = [own for own in self.beliefs.values() if isinstance(own, Normals)]
         totals = dict.fromkeys(shares, torch.zeros(()))
         for state in range(max(map(len, shares.values()), default=0)):
             points = SigmaPoints(parts, state)
             some = {name: reads[name] for name in shares if state < len(shares[name])}
-            found = self._around(points, some) if curved else self._mean_over(points, some)
+            found = self._mean_over(points, some)
             totals |= {name: totals[name] + _weighted(shares[name][state], value) for name, value in found.items()}
         return totals
 
@@ -166,40 +149,13 @@ class Expectations:
         return found
 
 
-def _expected_joint(tables: Tables, weights: Tensor) -> float:
-    """E log p(x, z), with a weight for each row."""
-    shares = sweep_over(tables.factors, tables.latents, tables.plate).backward(weights)[0]
-    return sum(float((own * factor.log_density).sum()) for own, factor in zip(shares, tables.factors, strict=False))
-
-
 def _weighted(share: Tensor, value: Tensor) -> Tensor:
     share = append_dims(share, value.dim() - share.dim())
     return (share * value).where(share > 0, 0)
 
 
-def _log_density(site: Site) -> Tensor:
-    return site.weighted_log_prob().expand(site.shape)
-
-
-def _log_prior(site: Site) -> Tensor:
-    """As an engine scores a latent: without its mask and scale."""
-    value = site.value[:1] if site.plates and not site.value.stride(0) else site.value
-    return replace(site, value=value).log_prob().expand(site.shape)
-
-
 def _squared_location(site: Site) -> Tensor:
     return site.pick(site.distribution.loc, 0).square()
-
-
-def _by_row(unit: Unit, position: int, entries: Tensor) -> Tensor:
-    site, timeline = unit.sites[position], unit.timeline
-    if timeline is None:
-        return unit.by_row(site, entries)
-    strand, width = timeline.strands[position], unit.plate.size if unit.plate else 1
-    axes = [strand.axis] if unit.plate is None else [strand.axis, site.axis(unit.plate)]
-    steps = entries.movedim(axes, list(range(len(axes)))).reshape(len(strand.steps), width, -1).sum(-1)
-    series = torch.searchsorted(timeline.firsts, strand.steps, right=True) - 1
-    return steps.new_zeros(len(timeline.lengths), width).index_add_(0, series, steps).flatten()
 
 
 def mean_in_full(site: Site) -> Tensor:
@@ -227,4 +183,17 @@ def _at_each_state(view: Program, site: Site, params: Mapping[str, Tensor]) -> I
         own: dict[str, Any] = {part: at(f" {part}", item) for part, item in parts.items()}
         if site.component is not None:  # it has no dimension of time
             own["component"] = own["component"].expand(site.shape[: len(site.shape) - site.component_rank])
-        yield replace(site, distribution=with_holdings(site.distribution, at), **own)
+        yield _without_other_components(replace(site, distribution=with_holdings(site.distribution, at), **own))
+
+
+def _without_other_components(site: Site) -> Site:
+    """A mixture or an HMM scores all its components and then picks one, which for each state would be far too many."""
+    batch = site.distribution.batch_shape
+    if site.component is None or site.distribution.event_shape or (chosen := compact(site.component)).numel() > 1:
+        return site
+    held = [item for item in holdings(site.distribution).values() if isinstance(item, Tensor)]
+    axis = len(batch) - 1 - site.component_rank
+    if any(item.shape[: len(batch)] != batch for item in held):
+        return site
+    alone = with_holdings(site.distribution, lambda _, item: item.narrow(axis, int(chosen), 1))
+    return replace(site, distribution=alone, component=torch.zeros_like(chosen).expand(site.component.shape))

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..posteriors.affine import Affine
 from ..posteriors.normals import Normals
 from ..posteriors.smoothed import Smoothed
-from ..posteriors.terms import Forms
 from ..program import Program, Role, Site
 from ..program.mapping import mapped
 from ..program.modules import module_mode
@@ -94,23 +92,3 @@ class DrawnPaths:
     def around(self, at_once: int) -> Iterator[dict[str, Tensor]]:
         drawn = [part.draw(min(max(at_once, 8), MOST_DRAWS)) for part in self.parts]
         yield {name: own - own.mean(0) + self.centre[name] for some in drawn for name, own in some.items()}
-
-
-def chain_reconstruction(part: Smoothed, forms: Forms) -> Tensor:
-    """E log p(x | z) for each row of a Gaussian chain: its value at the mean, less half a trace."""
-    engine, done = part.engine, part.passes[0]
-    mean, (table, places) = torch.from_numpy(engine.means(done))[None], engine.covariances(done)
-    total = torch.zeros(len(places), dtype=torch.float64)
-    for laid in engine.laid:
-        term = laid.term
-        if laid not in engine.affine:
-            own = term.entries(forms)  # type: ignore[attr-defined]
-        elif isinstance(term, Affine) and not term.is_prior:
-            dims, resolved = engine.affine[laid], term.resolve(forms)
-            covariance, slopes = laid.by_entry(table[:, dims[:, None], dims][places][None]), resolved.gradient
-            trace = (slopes @ covariance * slopes).sum((-2, -1))  # type: ignore[operator]
-            own = term.weighted(resolved.log_density(laid.by_entry(mean[..., dims])) - trace / 2)
-        else:
-            continue
-        total += torch.where(laid.present, laid.by_step(own, 0).sum(2), 0)[0]
-    return engine.by_row(torch.segment_reduce(total, "sum", lengths=engine.ends).numpy())

@@ -66,10 +66,12 @@ class Blocks:
                 f"{' and '.join(repr(latent.name) for latent in latents[:4])} tie {self.size} Gaussian values to one "
                 f'another, as crossed effects do, and exact EM takes at most {MOST_IN_A_BLOCK}. Use inference="vae".'
             )
-        order = flat.argsort(stable=True)
-        position = torch.empty_like(flat)
-        position[order] = torch.arange(len(flat)) - (counts.cumsum(0) - counts)[flat[order]]
-        parts = (flat * self.size + position).split([own.places * own.size for own in integrals.values()])
+        position = torch.arange(len(flat))
+        if len(integrals) > 1 or not self.aligned:
+            order = flat.argsort(stable=True)
+            position[order] = position - (counts.cumsum(0) - counts)[flat[order]]
+            position += flat * self.size
+        parts = position.split([own.places * own.size for own in integrals.values()])
         self.index = {
             latent: part.view(own.places, -1) for (latent, own), part in zip(integrals.items(), parts, strict=True)
         }

@@ -1,4 +1,4 @@
-"""A reference plan that holds every cell of the data, found by one pass that also checks the model on every chunk."""
+"""One pass that checks the model on every chunk, and grows the reference until it holds every cell of the data."""
 
 import functools
 from collections.abc import Callable
@@ -8,97 +8,25 @@ import torch
 from torch import Tensor
 
 from ..errors import DataError, IntractableError
-from ..planning import Plan, make_plan, require_fittable
-from ..planning.cost import seconds_a_pass
-from ..planning.independence import agree, probe
-from ..planning.links import distinct
+from ..planning import Plan
+from ..planning.independence import agree
 from ..planning.pieces import (
-    BLOCK_SECONDS,
     MOST_ANCHORS,
     Piece,
     Unmatched,
-    anchors_of,
-    plan_like,
     same_numeric_cells,
     witnesses,
 )
-from ..planning.quadrature import Quadrature
-from ..program import Program
 from ..program.separability import dependent_rows
 from ..progress import Progress
-from .chunks import Chunk, joined
-from .table import PURPOSE, Table, last_observed, renumbered
+from .chunks import Chunk
+from .reference import Reference, new_codes
+from .series import require_harmless_cut, require_plate_of_series
+from .table import PURPOSE, Table
 
-CHUNK_BYTES = 2**24
-_MOST_CODES, _MOST_COLUMNS, _MOST_ROUNDS, _FEW = 256, 64, 3, 16
+_MOST_ROUNDS = 3
 Planned = tuple[Plan, int]  # and how many of its last rows are anchors
 Measure = Callable[[Plan, Tensor | None], float]  # of a plan and its weights, to be summed over the chunks
-
-
-class Reference:
-    """The plan for the sample and some `extra` rows.
-
-    A few of its rows, the anchors, go with every chunk at a weight of 0. They make the chunk's plan come out like this
-    one though it lacks a rater or a category, and their densities show whether the model has kept its meaning.
-    """
-
-    def __init__(self, table: Table, extra: list[Chunk], general: bool, level: int | None, together: bool = True):
-        self.table, self.extra, self.general = table, extra, general
-        self.rows = rows = joined([table.sample, *extra])
-        program = table.agreed(rows) if together else table.read(rows)
-        require_fittable(program)
-        with renumbered(rows):
-            plan = make_plan(program, _weights(program, rows), general)
-        self.plan = plan.ladder.plan(level) if isinstance(plan, Quadrature) and level is not None else plan
-        self.level = getattr(self.plan, "level", None)  # of the grid, on which all the chunks must agree
-        if extra:
-            self._take_floors_from_sample()
-        self.params, self.pointwise = probe(self.plan)
-        self.anchored = self.anchors = None
-        if not table.ragged:
-            self.anchored = torch.cat([anchors_of(self.plan), _new_codes(rows, rows[:0])]).unique()
-            self.anchors = rows[self.anchored].weightless()
-        # Where no column holds codes and no cell follows the rows, there is nothing that a chunk could lack.
-        plain = self.anchors is not None and len(self.anchors) <= 2 and not extra
-        self._bare = plain and not table.source.streamed and all("coef" not in b.links for b in self.plan.blocks)
-
-    def _take_floors_from_sample(self) -> None:
-        """It has the rows that a fit in memory takes them from; the extra rows are extremes."""
-        alone = self.plan_on(joined([self.table.sample, *(chunk.weightless() for chunk in self.extra)]))
-        for ours, theirs in zip(self.plan.blocks, alone.blocks, strict=False):
-            if ours.cells.floor is not None and theirs.cells.shape == ours.cells.shape:
-                ours.cells.floor.copy_(theirs.cells.floor)  # type: ignore[arg-type]
-
-    def anchor(self, chunk: Chunk) -> Chunk:
-        """The chunk, and after it the anchors if it needs them."""
-        bare = self._bare and len(chunk) > _FEW
-        return chunk if self.anchors is None or bare else joined([chunk, self.anchors])
-
-    def keeps_meaning(self, rows: Chunk, pointwise: Tensor, size: int) -> bool:
-        """Whether `rows`, of which `size` are not anchors, have the densities that they would have among the sample."""
-        assert self.anchored is not None
-        if len(pointwise) != len(rows):
-            return False
-        if len(rows) > size:
-            return agree(pointwise[size:], self.pointwise[self.anchored])
-        few = self.anchor(rows[-_FEW:])
-        again = self.plan_on(few).pointwise(self.params)[0]
-        return agree(again[:_FEW], pointwise[-_FEW:]) and self.keeps_meaning(few, again, _FEW)
-
-    def plan_on(self, anchored: Chunk) -> Plan:
-        program = self.table.reread(self.plan.program, anchored)
-        with renumbered(anchored):
-            return plan_like(self.plan, program, _weights(program, anchored), self.general)
-
-    def chunk_rows(self) -> int | None:
-        """How many rows to plan at once; None for a batch at a time."""
-        table = self.table
-        if self.anchors is None:
-            return None
-        rows = CHUNK_BYTES * table.rows // table.size if table.source.streamed or table.source.mapped else table.rows
-        if not self.plan.all_in_kernel:
-            rows = min(rows, int(BLOCK_SECONDS / seconds_a_pass(self.plan) * len(self.rows)))
-        return max(rows, 4 * len(self.anchors))
 
 
 @dataclass
@@ -123,7 +51,7 @@ def survey(
         raise ValueError("the ranks give the same rows different densities: all must run the same model and constants")
     apart = table.ragged and (sum(count.batches for count in table.counts) > 1 or table.source.rest is not None)
     if apart:
-        _require_plate_of_series(reference.plan)
+        require_plate_of_series(reference.plan)
     for turn in range(_MOST_ROUNDS + 1):
         own_pass = _Pass(reference, measure)
         found = table.ranks.share(functools.partial(own_pass.run, progress))
@@ -135,7 +63,7 @@ def survey(
             break
     _require_data_in_batches(reference, found)
     if apart and table.joinable:
-        _require_harmless_cut(reference)
+        require_harmless_cut(reference)
     by_row = any(own.by_row for own in found) and bool(reference.plan.numeric.sources)
     totals = sum(own.rows for own in found), sum(own.measure for own in found)
     current = settled and not any(own.extra for own in found)
@@ -150,7 +78,7 @@ class _Pass:
 
     def run(self, progress: Progress) -> Findings:
         for chunk in self.table.source.chunks(self.reference.chunk_rows()):
-            if not self.table.ragged and len(new := _new_codes(chunk, self.reference.rows)):
+            if not self.table.ragged and len(new := new_codes(chunk, self.reference.rows)):
                 self._grow(chunk[new])
             self._inspect(chunk)
             progress.show(self.found.rows)
@@ -211,12 +139,6 @@ class _Pass:
         self.table.require_same_constants(program, reference.rows, plan.program, rows)
 
 
-def _weights(program: Program, rows: Chunk) -> Tensor | None:
-    if rows.weights is not None and rows.weights.shape != (program.rows,):
-        raise ValueError(f"`weights` has shape {tuple(rows.weights.shape)}, but the model has {program.rows} rows")
-    return rows.weights
-
-
 def _require_data_in_batches(reference: Reference, found: list[Findings]) -> None:
     """Observations that the model holds itself, or that are in `model_kwargs`, would count once for every batch."""
     units = reference.plan.program.units
@@ -231,54 +153,3 @@ def _require_data_in_batches(reference: Reference, found: list[Findings]) -> Non
                 "it observes the same values in every batch or shard, so they would be counted again for each. "
                 "Observe them in one alone, under a `poutine.mask` that the others turn off.",
             )
-
-
-def _require_plate_of_series(plan: Plan) -> None:
-    """A model with no plate over series has one, and nothing says whether the batches continue it or start anew."""
-    for unit in plan.view.units:
-        if unit.timeline and unit.plate is None and len(unit.timeline.lengths) == 1:
-            sites = [site for strand in unit.timeline.strands for site in strand.members]
-            if not any(site.loops for site in sites):
-                raise _split_series(last_observed(sites))
-
-
-def _require_harmless_cut(reference: Reference) -> None:
-    """Batches that could be the pieces of one array must have the same likelihood apart as they would have joined."""
-    rows, middle = reference.rows, len(reference.rows) // 2
-    try:
-        halves = [reference.plan_on(half).pointwise(reference.params) for half in (rows[:middle], rows[middle:])]
-    except (ValueError, RuntimeError, IndexError):  # the model fixes that dimension, so they are not such pieces
-        return
-    if not agree(halves[0].sum() + halves[1].sum(), reference.pointwise.sum()):
-        raise _split_series(last_observed(reference.plan.program.sites))
-
-
-def _split_series(site: str) -> IntractableError:
-    return IntractableError(
-        f"site {site!r} takes the first dimension of its data as one series, which each batch or shard would start "
-        "anew. If they are pieces of one series, join them and pass that as the argument. If they are separate series, "
-        "say so in the model with `pyro.plate('series', len(y))`, and give each the shape (series, steps)."
-    )
-
-
-def _new_codes(chunk: Chunk, known: Chunk) -> Tensor:
-    """Rows that show the whole numbers that `known` lacks in a column; of very many, the highest.
-
-    A model may size a parameter or a plate by those, as in `rater.max() + 1`.
-    """
-    found = [torch.empty(0, dtype=torch.long)]
-    for ours, theirs in zip(chunk.columns, known.columns, strict=True):
-        width = ours[0].numel()
-        groups = width if width <= _MOST_COLUMNS else 1
-        for values, old in zip(ours.reshape(-1, groups).T, theirs.reshape(-1, groups).T, strict=True):
-            codes = (old if len(old) else values).double()
-            if (codes.nan_to_num() % 1).any():
-                continue
-            codes, old = codes[~codes.isnan()].unique(), old.double().nan_to_num(-torch.inf)
-            values = values.double().nan_to_num(-torch.inf)
-            if not len(old) or values.max() > old.max():
-                found.append(values.argmax()[None] * groups // width)
-            if len(codes) <= _MOST_CODES:
-                new = (~torch.isin(values, old.unique()) & (values % 1 == 0)).nonzero()[:, 0]
-                found.append(new[distinct(values[new])[0][:_MOST_CODES]] * groups // width)
-    return torch.cat(found).unique()

@@ -159,3 +159,34 @@ def test_a_heywood_case_leaves_its_items_mean_and_loading_their_errors(rows):
     assert float(found.standard_errors["loadings"][0, 0]) == pytest.approx(
         float(x[:, 0].std()) / (2 * rows) ** 0.5, rel=0.02
     )
+
+
+def two_factors(x, offset=0.0, extra=None):
+    loadings = pyro.param("loadings", torch.linspace(0.5, 2, 12).view(2, 6).cos())
+    noise = pyro.param("noise", torch.ones(6), torch.distributions.constraints.positive)
+    shift = 0 if extra is None else extra[:, None] * pyro.param("shift", torch.zeros(6))
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        pyro.sample("x", dist.Normal(offset + shift + z @ loadings, noise).to_event(1), obs=x)
+
+
+@pytest.mark.filterwarnings("ignore:the fit did not converge")
+def test_many_rows_of_factors_far_from_the_origin_have_their_closed_forms():
+    centred = torch.randn(500, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    fit = pyro_em.fit(two_factors, centred + 1e6, 1e6, starts=1, max_steps=2)
+    loadings, noise = fit.params["loadings"], fit.params["noise"]
+    covariance = loadings.T @ loadings + noise.square().diag()
+    means = centred @ torch.linalg.solve(covariance, loadings.T)
+    marginal = dist.MultivariateNormal(0 * noise, covariance)
+    assert torch.allclose(fit.score(pointwise=True), marginal.log_prob(centred), 0, 1e-7)
+    assert torch.allclose(fit.posterior()["z"].mean, means, 0, 1e-7) and torch.allclose(
+        fit.predict()["z"], means, 0, 1e-7
+    )
+
+
+@pytest.mark.filterwarnings("ignore:the fit did not converge")
+@pytest.mark.parametrize("first_row", [0, 400])
+def test_a_covariate_that_the_first_rows_lack_still_counts(first_row, monkeypatch):
+    monkeypatch.setattr("pyro_em.planning.span.WORTH_A_PLAN", 0)
+    x, extra = torch.randn(500, 6), torch.randn(500) * (torch.arange(500) >= first_row)
+    assert pyro_em.fit(two_factors, x, 0.0, extra, starts=1, max_steps=2).num_params == 12 - 1 + 6 + 6

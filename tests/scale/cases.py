@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch.distributions import constraints
 
-from pyro_em.scale import sources, survey, table
+from pyro_em.scale import reference, sources, table
 
 POSITIVE, SIMPLEX = constraints.positive, constraints.simplex
 ROWS = 1500
@@ -15,7 +15,7 @@ ROWS = 1500
 def shrink(patch, sample=False):
     """Make small data count as large. With `sample`, it is also too large to be its own sample."""
     patch(sources, "HELD_BYTES", 2**13)
-    patch(survey, "CHUNK_BYTES", 2**13)
+    patch(reference, "CHUNK_BYTES", 2**13)
     if sample:
         patch(table, "WHOLE_ROWS", 100)
         patch(table, "SAMPLE_ROWS", 100)

@@ -52,7 +52,7 @@ def test_one_pass_over_sorted_rows_comes_within_the_standard_errors(model, on_di
     full, one_step = fit(model, *arrays, starts=1, seed=0), fit(model, *arrays, starts=1, seed=0, max_steps=1)
     if on_disk:
         shrink(monkeypatch.setattr, sample=True)
-        monkeypatch.setattr("pyro_em.scale.survey.CHUNK_BYTES", 2**17)
+        monkeypatch.setattr("pyro_em.scale.reference.CHUNK_BYTES", 2**17)
         for number, array in enumerate(arrays):
             np.save(tmp_path / f"{number}.npy", array)
         arrays = [np.load(path, mmap_mode="r") for path in sorted(tmp_path.iterdir())]

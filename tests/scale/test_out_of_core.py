@@ -31,7 +31,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pyro_em
 from pyro_em import IntractableError, fit
-from pyro_em.scale import chunks, survey, table
+from pyro_em.scale import chunks, reference, survey, table
 from pyro_em.scaled import ScaledFit
 
 STEPS = {"starts": 1, "accelerate": False, "tol": 0, "max_steps": 4, "seed": 0, "progress": False}
@@ -86,7 +86,7 @@ def test_constants_that_differ_by_row(most_anchors, small, monkeypatch):
 
 def test_the_default_search_on_a_large_file_is_the_one_in_memory(monkeypatch, on_disk):
     monkeypatch.setattr(pyro_em.scale.sources, "HELD_BYTES", 2**18)
-    monkeypatch.setattr(survey, "CHUNK_BYTES", 2**18)
+    monkeypatch.setattr(reference, "CHUNK_BYTES", 2**18)
     x = data(mixture, 40_000)[0].astype(np.float32)
     assert_same(fit(mixture, on_disk(x), seed=1), fit(mixture, x, seed=1))
 
@@ -230,7 +230,7 @@ def test_a_collapsed_component_has_the_floor_of_the_fit_in_memory(whole_numbers,
             z = pyro.sample("z", dist.Categorical(torch.ones(2) / 2))
             pyro.sample("y", dist.Normal(loc[z], sd[z]), obs=y)
 
-    monkeypatch.setattr(survey, "CHUNK_BYTES", 2**17)
+    monkeypatch.setattr(reference, "CHUNK_BYTES", 2**17)
     monkeypatch.setattr(table, "SAMPLE_ROWS", 2048)
     rng = np.random.default_rng(0)
     y = (rng.normal(0, 9, 40_000) * rng.integers(2, size=40_000)).round(0 if whole_numbers else 2)
