@@ -13,10 +13,10 @@ from typing import Any
 
 import pyro_em
 from pyro_em import models, plots
-from pyro_em.analysis.bound import Decomposition
-from pyro_em.analysis.forecasting import Forecast
-from pyro_em.analysis.ratio import RatioTest
-from pyro_em.analysis.uncertainty import Errors
+from pyro_em.analysis.averages.bound import Decomposition
+from pyro_em.analysis.simulation.forecasting import Forecast
+from pyro_em.analysis.uncertainty.errors import Errors
+from pyro_em.analysis.uncertainty.ratio import RatioTest
 
 PAGE = Path(__file__).with_name("api.md")
 RECORDS = Decomposition, Errors, Forecast, RatioTest

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from .analysis import criteria
-from .analysis.ratio import RatioTest, ratio_test
+from .analysis.uncertainty.ratio import RatioTest, ratio_test
 from .result import Fit, warn
 
 if TYPE_CHECKING:

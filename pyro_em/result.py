@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from . import storage
-from .analysis import conversion, criteria, latents, printing, simulation, threads
-from .analysis.request import MAX_ENTRIES, Request
-from .analysis.uncertainty import Errors, Uncertainty
+from .analysis import criteria, latents, printing
+from .analysis.export.conversion import to_arviz
+from .analysis.export.request import MAX_ENTRIES, Request
+from .analysis.simulation.sampling import sample
+from .analysis.stacking import stack_tracks
+from .analysis.tracks import tracks_of
+from .analysis.uncertainty.errors import Errors, Uncertainty
 from .em import ExactGuide
 from .errors import FitWarning
 from .estimate import Estimate
@@ -22,8 +26,8 @@ from .program import Bound, Program, isolated
 if TYPE_CHECKING:
     import pandas as pd
 
-    from .analysis.bound import Decomposition
-    from .analysis.forecasting import Forecast
+    from .analysis.averages.bound import Decomposition
+    from .analysis.simulation.forecasting import Forecast
 
 Keywords = Mapping[str, Any] | None
 
@@ -149,7 +153,7 @@ class Fit:
         with estimate.on(*data) as program:
             found = answer(estimate, program)
             plan = estimate.plan if program is estimate.program else None
-            return threads.stacked(threads.threads_of(program, plan), found) if stacked else found
+            return stack_tracks(tracks_of(program, plan), found) if stacked else found
 
     def posterior(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Any]:
         """Each latent's marginal distribution, by site. A VAE answers from its encoder.
@@ -171,19 +175,21 @@ class Fit:
         self, *args: Any, model_kwargs: Keywords = None, seed: int | None = None, stacked: bool = False
     ) -> dict[str, Tensor]:
         """New observations given the covariates, by site, with the latents drawn afresh from their priors."""
-        answer = partial(simulation.sample, seed=fresh(seed))
+        answer = partial(sample, seed=fresh(seed))
         return self._by_site(answer, self._data("sample", args, model_kwargs), stacked)
 
     def reconstruct(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The expected observations given each row's posterior, by site."""
-        return self._by_site(simulation.reconstruct, self._data("reconstruct", args, model_kwargs), stacked)
+        from .analysis.averages.means import reconstruct
+
+        return self._by_site(reconstruct, self._data("reconstruct", args, model_kwargs), stacked)
 
     def impute(self, *args: Any, model_kwargs: Keywords = None, stacked: bool = False) -> dict[str, Tensor]:
         """The data by site, with each missing or masked entry replaced by its mean given all that was observed.
 
         A Categorical or OneHotCategorical site gets its likeliest category.
         """
-        from .analysis.imputation import impute
+        from .analysis.averages.means import impute
 
         return self._by_site(impute, self._data("impute", args, model_kwargs), stacked)
 
@@ -205,7 +211,7 @@ class Fit:
             draws: How many paths.
             seed: The same seed gives the same draws.
         """
-        from .analysis.forecasting import forecast
+        from .analysis.simulation.forecasting import forecast
 
         seed = fresh(seed)
         with self._estimate.on(*self._data("forecast", args, model_kwargs)) as program:
@@ -218,7 +224,7 @@ class Fit:
 
         It is for the fit's own q, or for another `guide` at the fitted parameters.
         """
-        from .analysis.bound import bound
+        from .analysis.averages.bound import bound
 
         return bound(self._estimate, *self._data("bound", args, model_kwargs), guide)
 
@@ -255,7 +261,7 @@ class Fit:
         return converted
 
     def _converted(self, request: Request, seed: int | None) -> tuple[Any, list[str]]:
-        return conversion.to_arviz(self._uncertainty, request, seed)
+        return to_arviz(self._uncertainty, request, seed)
 
     @property
     def model(self) -> Callable[..., Any]:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from . import result
-from .analysis.request import Request
-from .analysis.uncertainty import Errors, Uncertainty
+from .analysis.export.request import Request
+from .analysis.uncertainty.errors import Errors, Uncertainty
 from .data import convert
 from .estimate import Estimate
 from .program import isolated

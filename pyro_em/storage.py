@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .analysis.naming import plain_labels
-from .analysis.uncertainty import network_weights
+from .analysis.export.naming import plain_labels
+from .analysis.uncertainty.errors import network_weights
 from .estimate import Estimate, Extent
 from .method import Options, Outcome
 from .program import MOST_STATES, Program, Reading, Role, isolated

@@ -1,0 +1,1 @@
+"""What can be asked of a fit. The modules here describe its data; each package is one kind of question."""

@@ -16,16 +16,16 @@ from ..program.series import hides_states
 from ..program.sites import support_of
 from ..program.watching import OUTSIDE, Watched
 from .observations import arguments, data_sites, full_shape, observed, with_arguments
-from .threads import Thread, threads_of
+from .tracks import Track, tracks_of
 
 _LONGEST_LAG = 60  # that is looked for among the covariates
 _GLANCE = 32  # steps that are compared before a whole column is
 
 
 class Source(NamedTuple):
-    """An argument whose entries a thread observes. Step t is at t + `offset` along `axis`."""
+    """An argument whose entries a track observes. Step t is at t + `offset` along `axis`."""
 
-    thread: Thread
+    track: Track
     axis: int
     offset: int
 
@@ -44,14 +44,14 @@ class Feedback:
     """The entries of all the observed sites are numbered in one run. An origin is such a number, or -1 for none."""
 
     def __init__(
-        self, program: Program, threads: Sequence[Thread] | None = None, copies: Sequence[Copy] | None = None
+        self, program: Program, tracks: Sequence[Track] | None = None, copies: Sequence[Copy] | None = None
     ) -> None:
         self.program, self.sites = program, data_sites(program)
-        self.threads = threads_of(program) if threads is None else threads
+        self.tracks = tracks_of(program) if tracks is None else tracks
         self._copies = copies
         self.sizes = [math.prod(full_shape(site)) for site in self.sites]
         looped = len({site.statement for site in self.sites}) < len(self.sites)
-        self.in_series = bool(self.threads) or looped or any(map(hides_states, self.sites))
+        self.in_series = bool(self.tracks) or looped or any(map(hides_states, self.sites))
 
     @cached_property
     def arguments(self) -> dict[str, Tensor]:
@@ -106,10 +106,10 @@ class Feedback:
     def sources(self) -> dict[str, Source]:
         """The arguments that hold series."""
         found: dict[str, Source] = {}
-        for thread in (thread for thread in self.threads if thread.members[0].name in self.numbers):
-            numbers = thread.stack(self.numbers).movedim(thread.axis, -1)
+        for track in (track for track in self.tracks if track.members[0].name in self.numbers):
+            numbers = track.stack(self.numbers).movedim(track.axis, -1)
             steps = torch.full((sum(self.sizes) + 1,), -1)  # the last stands for none
-            steps[numbers] = torch.arange(thread.length).expand(numbers.shape)
+            steps[numbers] = torch.arange(track.length).expand(numbers.shape)
             steps[-1] = -1
             for name, origin in self._selected[0].items():
                 if name not in found and origin.dim() and ((own := steps[origin]) >= 0).any():
@@ -118,7 +118,7 @@ class Feedback:
                     steady = (offsets == offsets[0]).all(0).tolist()
                     if any(steady):
                         axis = steady.index(True)
-                        found[name] = Source(thread, axis, int(offsets[0, axis]))
+                        found[name] = Source(track, axis, int(offsets[0, axis]))
         return found
 
     def is_observed(self, name: str) -> bool:

@@ -9,7 +9,7 @@ from ..estimate import Estimate
 from ..planning.report import columns
 from ..program import Role
 from ..program.series import hides_states
-from .threads import threads_of
+from .tracks import tracks_of
 
 _MOST_ENTRIES, _MOST_LINES = 12, 20
 _METHODS = {"em": "exact EM", "vae": "SVI", "variational_em": "variational EM"}
@@ -41,13 +41,13 @@ def _tables(estimate: Estimate) -> list[list[list[str]]]:
         [name + " (fixed)" * (name not in program.free), _brief(value)] for name, value in estimate.params.items()
     ]
     latents = {site.name: site.role.value for site in program.sites if site.role is not Role.OBSERVED}
-    for thread in threads_of(program, estimate.plan) if estimate.plan else ():
-        names = [member.name for member in thread.members]
+    for track in tracks_of(program, estimate.plan) if estimate.plan else ():
+        names = [member.name for member in track.members]
         span = names[0] if len(names) == 1 else f"{names[0]} ... {names[-1]}"
-        if thread.site and hides_states(thread.site):
-            kind = type(thread.site.distribution).__name__
+        if track.site and hides_states(track.site):
+            kind = type(track.site.distribution).__name__
             latents[f"the states of {span}"] = (Role.SUMMED if kind == "DiscreteHMM" else Role.INTEGRATED).value
-        elif thread.site and thread.site.role is not Role.OBSERVED:
+        elif track.site and track.site.role is not Role.OBSERVED:
             latents[span] = [latents.pop(name) for name in names][-1]
     roles = list(map(list, latents.items()))
     tables = [(["parameter", "estimate"], values), (["latent", "role"], roles)]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..analysis.surface import objective_at, over_draws
+from ..analysis.uncertainty.surface import objective_at, over_draws
 from ..planning import Plan
 from ..program import isolated
 from ..program.sites import base_constraint

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..analysis.export.naming import plain_labels
 from ..analysis.feedback import Feedback
-from ..analysis.naming import plain_labels
-from ..analysis.threads import Thread, threads_of
+from ..analysis.tracks import Track, tracks_of
 from ..estimate import Estimate
 from ..program import isolated
 from ..result import Fit
@@ -26,30 +26,28 @@ def states(
     """
     estimate = fit._whole("plots.states")
     with isolated(0):
-        threads = threads_of(estimate.program, estimate.plan)
-        feedback = Feedback(estimate.program, threads)
+        tracks = tracks_of(estimate.program, estimate.plan)
+        feedback = Feedback(estimate.program, tracks)
         marginals = (fit.filtered if filtered else fit.posterior)(stacked=True)
-        hidden = {thread.name: thread for thread in threads if thread.name in marginals}
+        hidden = {track.name: track for track in tracks if track.name in marginals}
         if (name := next(iter(hidden), None) if latent is None else latent) not in hidden:
             raise ValueError(
                 f"`states` draws a latent of a chain, named by `latent=`; there are {list(hidden) or 'none'}"
             )
-        thread, marginal = hidden[name], marginals[name]
-        seen = next(
-            own for own in threads if own.timeline is thread.timeline and own.members[0].name in feedback.numbers
-        )
+        track, marginal = hidden[name], marginals[name]
+        seen = next(own for own in tracks if own.timeline is track.timeline and own.members[0].name in feedback.numbers)
         data = _one(seen, seen.stack(feedback.by_site(feedback.data)), series)
         steps = int((~data.isnan()).any(1).cumsum(0).argmax()) + 1
         time = _time(estimate, feedback, seen)[:steps]
     ax = axes(ax)
     if marginal.has_enumerate_support:
         values = marginal.enumerate_support(expand=False)
-        shares = torch.stack([marginal.log_prob(value).exp() for value in values], thread.axis + 1)
-        _bands(ax, time, _one(thread, shares, series)[:steps], "state" if thread is seen else thread.name)
+        shares = torch.stack([marginal.log_prob(value).exp() for value in values], track.axis + 1)
+        _bands(ax, time, _one(track, shares, series)[:steps], "state" if track is seen else track.name)
     else:
-        means, spreads = (_one(thread, own, series)[:steps].T for own in (marginal.mean, 2 * marginal.stddev))
+        means, spreads = (_one(track, own, series)[:steps].T for own in (marginal.mean, 2 * marginal.stddev))
         for index, (mean, spread) in enumerate(zip(means, spreads, strict=True)):
-            label = ("state" if thread is seen else literal(thread.name)) + f"[{index}]" * (len(means) > 1)
+            label = ("state" if track is seen else literal(track.name)) + f"[{index}]" * (len(means) > 1)
             ax.plot(time, mean, color=f"C{index}", label=label)
             ax.fill_between(time, mean - spread, mean + spread, color=f"C{index}", alpha=0.25, linewidth=0)
     ax.plot(time, data[:steps], color="black", linewidth=0.9)
@@ -59,22 +57,22 @@ def states(
     return ax
 
 
-def _one(thread: Thread, values: Tensor, series: int) -> Tensor:
+def _one(track: Track, values: Tensor, series: int) -> Tensor:
     """One series of a stacked array, as (steps, columns)."""
-    count = math.prod(values.shape[: thread.axis])
+    count = math.prod(values.shape[: track.axis])
     if not 0 <= series < count:
         raise ValueError(f"series={series!r}: give a position among the {count} series")
-    return values.reshape(count, thread.length, -1)[series]
+    return values.reshape(count, track.length, -1)[series]
 
 
-def _time(estimate: Estimate, feedback: Feedback, thread: Thread) -> np.ndarray:
+def _time(estimate: Estimate, feedback: Feedback, track: Track) -> np.ndarray:
     """A pandas index of numbers or dates, or else the positions in the data."""
     for name, (own, axis, offset) in feedback.sources.items():
-        if own is thread:
+        if own is track:
             labels = plain_labels(estimate.labels[name][axis]) if name in estimate.labels else np.array([""])
             usable = labels.dtype.kind != "U"
-            return labels[offset : offset + thread.length] if usable else offset + np.arange(thread.length)
-    return np.arange(thread.length)
+            return labels[offset : offset + track.length] if usable else offset + np.arange(track.length)
+    return np.arange(track.length)
 
 
 def _bands(ax: Axes, time: np.ndarray, shares: Tensor, name: str) -> None:

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 from subjects import DAYS, DEATHS, chain, fit, group_means, normals, one_normal, two_groups
 
 from pyro_em import FitWarning
-from pyro_em.analysis.bootstrap import aligned
-from pyro_em.analysis.refitting import climb_from, params_of, reweighted
+from pyro_em.analysis.uncertainty.bootstrap import aligned
+from pyro_em.analysis.uncertainty.refitting import climb_from, params_of, reweighted
 from pyro_em.program import isolated
 
 

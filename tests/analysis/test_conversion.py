@@ -1,5 +1,3 @@
-import copy
-import pickle
 import warnings
 
 import matplotlib.pyplot as plt
@@ -12,7 +10,6 @@ import torch
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from pyro_em.models import gaussian_mixture
-from pyro_em.models.vae import VAE
 from subjects import (
     DAYS,
     DEATHS,
@@ -28,7 +25,7 @@ from subjects import (
 )
 from torch.distributions import constraints
 
-from pyro_em import FitWarning, IntractableError
+from pyro_em import FitWarning
 
 with warnings.catch_warnings(action="ignore", category=FutureWarning):
     import arviz as az
@@ -84,35 +81,6 @@ def test_the_seed_decides_and_the_callers_state_is_untouched():
     data.observed_data["height"].values[:] = data.point_estimate["mean"].values[:] = 0
     assert_array_equal(fitted.to_arviz(10).observed_data["height"], two_groups())
     assert fitted.params["mean"][1] > 3
-
-
-@pytest.mark.parametrize("draws", [100, 2000])
-def test_predictive_draws_follow_their_own_parameters(draws):
-    data = fit(one_normal, two_groups(400)).to_arviz(draws)
-    standard = (data.posterior_predictive["y"] - data.posterior["mean"]) / data.posterior["sd"]
-    assert float(standard.mean("rows").std()) == pytest.approx(400**-0.5, 0.2)
-    assert float(standard.std("draw").mean()) == pytest.approx(1, 0.02)
-
-
-def test_lazy_draws_are_stable_and_can_be_copied():
-    data = fit(lambda x: normals(x), two_groups()).to_arviz()
-    copies = [copy.deepcopy(data), pickle.loads(pickle.dumps(data))]
-    part = data.posterior_predictive["height"].isel(draw=[9, 3], people=slice(5)).values
-    for each in (data, *copies):
-        assert_array_equal(each.posterior_predictive["height"].values[:, [9, 3], :5], part)
-
-
-def test_lazy_draws_refuse_a_model_that_has_changed():
-    settings = {"sd": 1.0}
-
-    def model(x):
-        with pyro.plate("rows", len(x)):
-            pyro.sample("x", dist.Normal(pyro.param("mean", torch.tensor(0.0)), settings["sd"]), obs=x)
-
-    data = fit(model, two_groups()).to_arviz()
-    settings["sd"] = 2.0
-    with pytest.raises(RuntimeError, match="has changed since"):
-        data.posterior_predictive["x"].load()
 
 
 def test_faithful_has_two_components_by_loo_and_by_bic():
@@ -308,31 +276,6 @@ def test_large_groups_are_left_out_with_the_way_to_get_them():
         assert "posterior" in groups(fit(one_normal, DEATHS, weights=DAYS * 10**7).to_arviz())
 
 
-def test_a_vae_has_latents_and_no_parameter_draws():
-    network, x = VAE(4, 5, 2), torch.rand(40, 4).round()
-    with pytest.warns(FitWarning):  # so brief a run does not converge
-        fitted = fit(network.model, x, inference="vae", guide=network.guide, max_steps=20, starts=1)
-    data = fitted.to_arviz(400)
-    assert list(data.posterior.data_vars) == ["z"] and data.attrs["method"] == "point estimate"
-    assert groups(data) == {"posterior", "posterior_predictive", "observed_data", "history"}
-    assert_allclose(data.posterior["z"].mean(("chain", "draw")), fitted.posterior()["z"].mean, atol=0.3)
-    for refused in (fitted.errors, lambda: fitted.to_arviz(method="bootstrap")):
-        with pytest.raises(IntractableError, match="network weights"):
-            refused()
-
-
-def test_svi_on_an_exact_likelihood_has_errors_only_near_a_maximum():
-    x = two_groups(100)
-    exact = fit(normals, x)
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
-        near = fit(normals, x, inference="vae", init=exact, starts=1, max_steps=0)
-        far = fit(normals, x, (-3.0, 9.0), inference="vae", starts=1, max_steps=0)
-    assert_allclose(near.standard_errors["mean"], exact.standard_errors["mean"], 1e-3)
-    assert set(near.to_arviz(20).posterior.data_vars) == {"share", "mean", "sd", "z"}
-    with pytest.warns(FitWarning, match="below the nearest maximum"):
-        assert list(far.to_arviz(20).posterior.data_vars) == ["z"]
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -382,12 +325,6 @@ def test_labels_that_repeat_are_kept():
     assert data.log_likelihood["source_row"].values.tolist() == list("aaccc")
 
 
-def test_rescaling_the_posterior_leaves_lazy_draws_alone():
-    data = fit(one_normal, two_groups(400)).to_arviz()
-    data.posterior["mean"].values[:] += 100
-    assert float(data.posterior_predictive["y"].mean()) == pytest.approx(two_groups(400).mean(), abs=0.05)
-
-
 def test_a_multinomial_is_not_simulated_at_another_total():
     def model(counts):
         probs = pyro.param("probs", torch.ones(2) / 2, constraints.simplex)
@@ -397,35 +334,3 @@ def test_a_multinomial_is_not_simulated_at_another_total():
     assert "posterior_predictive" in groups(fit(model, [[12, 8], [9, 11]]).to_arviz(5))
     with pytest.warns(FitWarning, match="other totals"):
         assert "posterior_predictive" not in groups(fit(model, [[12, 8], [3, 4]]).to_arviz(5))
-
-
-def test_a_module_that_is_no_network_keeps_its_parameters_after_svi():
-    class Model(pyro.nn.PyroModule):
-        def __init__(self):
-            super().__init__()
-            self.mean = pyro.nn.PyroParam(torch.tensor([0.0, 4.0]))
-
-        def forward(self, x):
-            mean = self.mean
-            with pyro.plate("rows", len(x)):
-                pyro.sample("x", dist.Normal(mean[pyro.sample("z", dist.Bernoulli(0.5)).long()], 1.0), obs=x)
-
-    exact = fit(Model(), two_groups(100))
-    with pytest.warns(FitWarning):
-        fitted = fit(Model(), two_groups(100), inference="vae", init=exact, starts=1, max_steps=1)
-    assert_allclose(fitted.standard_errors["mean"], exact.standard_errors["mean"], 1e-3)
-    assert_array_equal(fitted.to_arviz(5).point_estimate["mean"], fitted.params["mean"])
-
-
-def test_variational_em_fits_a_q_to_new_and_to_repeated_rows():
-    def model(y):
-        with pyro.plate("rows", len(y)):
-            level = pyro.sample("level", dist.Normal(pyro.param("mean", torch.tensor(0.0)), 1.0))
-            pyro.sample("y", dist.Normal(level, 1.0), obs=y)
-
-    fitted = fit(model, [-4.0, 4.0], inference="variational_em", weights=[1, 2], fixed="mean", starts=1)
-    found = fitted.posterior([-2.0, 6.0])["level"].mean
-    assert not found.requires_grad
-    assert_allclose(found, [-1, 3], atol=0.2)
-    assert_allclose(fitted.predict([2.0])["level"], [1], atol=0.2)
-    assert_allclose(fitted.to_arviz(500).posterior["level"].mean(("chain", "draw")), [-2, 2, 2], atol=0.2)

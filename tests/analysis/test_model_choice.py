@@ -11,7 +11,7 @@ from torch.distributions import constraints
 
 from pyro_em import FitWarning, IntractableError, compare, likelihood_ratio_test
 from pyro_em.analysis.feedback import Feedback
-from pyro_em.analysis.refitting import observing
+from pyro_em.analysis.uncertainty.refitting import observing
 from pyro_em.program import isolated
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.distributions import constraints
 
 import pyro_em
-from pyro_em.analysis.simulator import Simulator
+from pyro_em.analysis.simulation.simulator import Simulator
 from pyro_em.program import Call, record
 
 pytestmark = pytest.mark.usefixtures("float64")

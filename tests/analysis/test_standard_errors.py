@@ -22,7 +22,7 @@ from subjects import (
 from torch.distributions import constraints
 
 from pyro_em import FitWarning
-from pyro_em.analysis import uncertainty
+from pyro_em.analysis.uncertainty import errors
 from pyro_em.planning import Plan
 
 NAMES = "share", "mean", "sd"
@@ -284,7 +284,7 @@ def test_scores_too_many_to_hold_are_pooled(monkeypatch):
     x = two_groups(6000)
     fitted = fit(one_normal, np.sort(x), weights=1 + np.arange(6000) % 3)
     exact = flat(fitted.errors("sandwich").standard_errors, "mean", "sd")
-    monkeypatch.setattr(uncertainty, "MOST_SCORES", 4000)
+    monkeypatch.setattr(errors, "MOST_SCORES", 4000)
     pooled = flat(fitted.errors("sandwich").standard_errors, "mean", "sd")
     assert_allclose(pooled, exact, 0.05)
     assert (pooled != exact).all()

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..planning import Plan
-from ..posteriors.listed import Listed
 from ..program import Program, Role, Site, Timeline, inputs_of, rolled
 from ..program.series import hides_states
 from ..program.timeline import stem
@@ -27,7 +26,7 @@ class Member(NamedTuple):
 
 
 @dataclass(eq=False)
-class Thread:
+class Track:
     """Stacked, it has the series that are written one after another, the plates of series, time, and then the rest."""
 
     name: str
@@ -83,19 +82,19 @@ class Thread:
         return torch.cat([steps[own.steps].view(-1) + own.series * self.several * self.length for own in self.members])
 
 
-def threads_of(program: Program, plan: Plan | None = None) -> list[Thread]:
-    """The latents, observations and deterministic sites of every chain. An HMM's states share its site's thread."""
+def tracks_of(program: Program, plan: Plan | None = None) -> list[Track]:
+    """The latents, observations and deterministic sites of every chain. An HMM's states share its site's track."""
     view = plan.view if plan is not None and plan.has_chains else rolled(program)
-    found: list[Thread] = []
+    found: list[Track] = []
     for timeline in (unit.timeline for unit in view.units if unit.timeline):
-        found += [_thread(timeline, some) for some in _alike(timeline)]
+        found += [_track(timeline, some) for some in _alike(timeline)]
     found += _deterministic(program, found)
-    own = {member.name for thread in found for member in thread.members}
+    own = {member.name for track in found for member in track.members}
     taken = {*program.parameters, *program.deterministic, *(site.name for site in program.sites)} - own
-    for thread in found:
-        while thread.name in taken:
-            thread.name += "_"
-        taken.add(thread.name)
+    for track in found:
+        while track.name in taken:
+            track.name += "_"
+        taken.add(track.name)
     return found
 
 
@@ -146,19 +145,19 @@ def _alike(timeline: Timeline) -> Iterator[list[tuple[Site, Member]]]:
             yield sorted(some, key=lambda pair: (pair[1].series, 0 if hides_states(site) else pair[1].steps))
 
 
-def _thread(timeline: Timeline, some: Sequence[tuple[Site, Member]]) -> Thread:
+def _track(timeline: Timeline, some: Sequence[tuple[Site, Member]]) -> Track:
     site, members = some[-1][0], [member for _, member in some]
     if hides_states(site):
-        return Thread(stem(site.name) if len(some) > 1 else site.name, timeline, members, site, len(site.shape))
+        return Track(stem(site.name) if len(some) > 1 else site.name, timeline, members, site, len(site.shape))
     inner = max((site.axis(plate) + 1 for plate in timeline.plates), default=0)
     idle = set(range(len(site.shape) - site.event_rank)) - set(map(site.axis, site.plates))
-    return Thread(stem(site.name), timeline, members, site, inner, tuple(sorted(idle)))
+    return Track(stem(site.name), timeline, members, site, inner, tuple(sorted(idle)))
 
 
-def _deterministic(program: Program, threads: Sequence[Thread]) -> list[Thread]:
-    """Such a site stands at the step of its latest latent, or else in step with a thread of as many sites."""
-    loops = [thread for thread in threads if isinstance(thread.members[0].steps, int)]
-    places = {member.name: member for thread in loops for member in thread.members}
+def _deterministic(program: Program, tracks: Sequence[Track]) -> list[Track]:
+    """Such a site stands at the step of its latest latent, or else in step with a track of as many sites."""
+    loops = [track for track in tracks if isinstance(track.members[0].steps, int)]
+    places = {member.name: member for track in loops for member in track.members}
     groups: dict[tuple, list[str]] = {}
     for name, value in program.deterministic.items():
         groups.setdefault((stem(name), torch.as_tensor(value).shape), []).append(name)
@@ -166,55 +165,12 @@ def _deterministic(program: Program, threads: Sequence[Thread]) -> list[Thread]:
     for (common, shape), names in groups.items():
         used = [inputs_of(program.value(program.deterministic[name])) & places.keys() for name in names]
         members = [max(map(places.__getitem__, some), key=lambda own: own.steps) for some in used if some]
-        like = next((thread for thread in loops if members and members[0] in thread.members), None)
+        like = next((track for track in loops if members and members[0] in track.members), None)
         if len({member[1:] for member in members}) < len(names):
-            like = next((thread for thread in loops if len(thread.members) == len(names)), None)
+            like = next((track for track in loops if len(track.members) == len(names)), None)
             members = like.members if like else []
         if like and like.site and len(names) > 1:
             members = [member._replace(name=name) for name, member in zip(names, members, strict=True)]
             inner = like.inner if shape[: like.inner] == like.site.shape[: like.inner] else 0
             found.append(replace(like, name=common, members=members, site=None, inner=inner, idle=()))
     return found
-
-
-def stacked(
-    threads: Sequence[Thread], results: Mapping[str, Any], lead: int = 0, fill: float | None = None
-) -> dict[str, Any]:
-    """Tensors or distributions by site, with the members of each thread as one entry."""
-    found = dict(results)
-    for thread in threads:
-        if all(member.name in results for member in thread.members):
-            parts = {member.name: found.pop(member.name) for member in thread.members}
-            found[thread.name] = _joined(thread, parts, lead, fill)
-    return found
-
-
-def _joined(thread: Thread, parts: Mapping[str, Any], lead: int, fill: float | None) -> Any:
-    last = parts[thread.members[-1].name]
-    if isinstance(last, Tensor):
-        return thread.stack(parts, lead, fill)
-    arguments = {name: arguments_of(part) for name, part in parts.items()}
-    keys = arguments[thread.members[-1].name]
-    return rebuilt(last, {key: thread.stack({name: own[key] for name, own in arguments.items()}) for key in keys})
-
-
-def arguments_of(distribution: Any) -> dict[str, Tensor]:
-    """The tensors that determine a marginal distribution, each with its batch dimensions first."""
-    if isinstance(distribution, torch.distributions.Independent):
-        return arguments_of(distribution.base_dist)
-    own = [key for key in ("logits", "covariance_matrix") if hasattr(distribution, key)]
-    spare = ("probs", "precision_matrix", "scale_tril")
-    keys = dict.fromkeys([*own, *(key for key in distribution.arg_constraints if key not in spare)])
-    return {key: getattr(distribution, key) for key in keys}
-
-
-def rebuilt(like: Any, arguments: Mapping[str, Tensor]) -> Any:
-    """A distribution of the same kind, from tensors such as `arguments_of` gives."""
-    if isinstance(like, torch.distributions.Independent):
-        return rebuilt(like.base_dist, arguments).to_event(like.reinterpreted_batch_ndims)
-    if isinstance(like, Listed):
-        return Listed(like.states, arguments["logits"])
-    if isinstance(like, torch.distributions.MultivariateNormal):
-        root = torch.linalg.cholesky_ex(arguments["covariance_matrix"]).L  # steps that a series lacks hold NaN
-        return dist.MultivariateNormal(arguments["loc"], scale_tril=root, validate_args=False)
-    return type(like)(**arguments, validate_args=False)

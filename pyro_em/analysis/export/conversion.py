@@ -1,4 +1,4 @@
-"""A fit as ArviZ takes it."""
+"""The groups of an ArviZ object, one by one."""
 
 import math
 import warnings
@@ -12,19 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import IntractableError
-from ..program import isolated
-from ..program.series import hides_states
-from . import derived
-from .feedback import Feedback
-from .latents import latent_draws, latent_sites
+from ...errors import IntractableError
+from ...program import isolated
+from ...program.series import hides_states
+from ..feedback import Feedback
+from ..latents import latent_draws, latent_sites
+from ..observations import arguments, covariates, data_sites, entries, observed
+from ..stacking import stack_tracks
+from ..tracks import tracks_of
+from ..uncertainty.errors import Uncertainty, network_weights
+from ..uncertainty.surface import over_draws
+from ..weighting import are_frequencies, is_lone_series, repeated_rows, row_view, row_weights, step_terms, written_out
+from .derived import deterministic_draws, deterministic_names, log_likelihood
 from .naming import SAMPLE_DIMS, SOURCE, Naming, plain_labels
-from .observations import arguments, covariates, data_sites, entries, observed
 from .request import Request, parameter_draws
-from .surface import over_draws
-from .threads import stacked, threads_of
-from .uncertainty import Uncertainty, network_weights
-from .weighting import are_frequencies, is_lone_series, repeated_rows, row_view, row_weights, step_terms, written_out
 
 ONE_STEP_AHEAD = "one-step-ahead: the log-likelihood of each step given the steps before it"
 _STATE = "_state"  # after the name of an HMM's site
@@ -62,8 +63,8 @@ class _Conversion:
         longer = written_out(view, self.source) if self.source is not None and view is estimate.program else None
         self.view = longer or view
         self.program, self.expanded = longer or estimate.program, longer is not None
-        self.threads = threads_of(self.program, None if self.expanded else estimate.plan)
-        self.feedback = Feedback(self.program, self.threads)
+        self.tracks = tracks_of(self.program, None if self.expanded else estimate.plan)
+        self.feedback = Feedback(self.program, self.tracks)
         self.naming = self._naming()
         self.source_labels = self._source_labels()
         self.draws = parameter_draws(uncertainty, request)
@@ -74,7 +75,7 @@ class _Conversion:
     def _naming(self) -> Naming:
         program = self.program
         names = {*program.parameters, *program.deterministic, *(site.name for site in program.sites), "weights"}
-        names |= {"observations", *(thread.name for thread in self.threads)}
+        names |= {"observations", *(track.name for track in self.tracks)}
         names |= {name + _STATE for name in self._hidden}
         names |= covariates(program).keys() | (arguments(program).keys() & self.request.dims.keys())
         labels = self.estimate.labels
@@ -85,17 +86,17 @@ class _Conversion:
 
     @property
     def _hidden(self) -> list[str]:
-        """The threads of Pyro's HMMs, whose states need a name of their own here."""
-        return [thread.name for thread in self.threads if thread.site and hides_states(thread.site)]
+        """The tracks of Pyro's HMMs, whose states need a name of their own here."""
+        return [track.name for track in self.tracks if track.site and hides_states(track.site)]
 
     def _variables(self, values: Mapping[str, Any], lead: int, suffix: str = "") -> Variables:
-        """Values by site or by thread, with their dimensions. `suffix` follows the names of Pyro's HMMs."""
-        sites, threads = {site.name: site for site in self.program.sites}, {own.name: own for own in self.threads}
+        """Values by site or by track, with their dimensions. `suffix` follows the names of Pyro's HMMs."""
+        sites, tracks = {site.name: site for site in self.program.sites}, {own.name: own for own in self.tracks}
         found = {}
         for name, value in values.items():
             shape, stored = value.shape[lead:], name + suffix * (name in self._hidden)
-            if name in threads:
-                found[stored] = self.naming.of_thread(threads[name], stored, shape), value
+            if name in tracks:
+                found[stored] = self.naming.of_track(tracks[name], stored, shape), value
             else:
                 found[name] = (
                     self.naming.of_site(sites[name]) if name in sites else self.naming.of_array(name, shape),
@@ -127,18 +128,18 @@ class _Conversion:
         if wanted and sites and self._fits("the latents", entries(sites)):
             latents = latent_draws(estimate, self.program, params, self.count)
             drawn = {site.name: latents[site.name] for site in sites if site.name in latents}
-            found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1, _STATE)
+            found |= self._variables(stack_tracks(self.tracks, drawn, 1, math.nan), 1, _STATE)
         shapes = {name: torch.as_tensor(value).shape for name, value in self.program.deterministic.items()}
-        names = derived.deterministic_names(estimate.program, bool(latents), bool(params))
+        names = deterministic_names(estimate.program, bool(latents), bool(params))
         names = [name for name in names if self._fits(f"the site {name!r}", math.prod(shapes[name]))]
         if names:
-            drawn = derived.deterministic_draws(estimate, self.program, names, self.params, latents)
-            found |= self._variables(stacked(self.threads, drawn, 1, math.nan), 1)
+            drawn = deterministic_draws(estimate, self.program, names, self.params, latents)
+            found |= self._variables(stack_tracks(self.tracks, drawn, 1, math.nan), 1)
         return found
 
     @cached_property
     def _observed(self) -> dict[str, Tensor]:
-        return stacked(self.threads, {site.name: observed(site) for site in self.feedback.sites}, 0, math.nan)
+        return stack_tracks(self.tracks, {site.name: observed(site) for site in self.feedback.sites}, 0, math.nan)
 
     @property
     def _by_step(self) -> bool:
@@ -155,15 +156,15 @@ class _Conversion:
             return {}
         name = next(iter(self._observed)) if len(self._observed) == 1 else "observations"
         if self._by_step:
-            thread, plan = self.threads[0], self.estimate.plan
-            own = [each.name for each in self.threads if each.name in self._observed]
+            track, plan = self.tracks[0], self.estimate.plan
+            own = [each.name for each in self.tracks if each.name in self._observed]
             name = own[0] if len(own) == 1 else name
-            if not self._fits("log_likelihood", thread.length):
+            if not self._fits("log_likelihood", track.length):
                 return {}
             terms = over_draws(plan, partial(step_terms, plan), self.draws.params)
-            return {name: ([self.naming.time(thread)], terms[:, thread.start :] * row_weights(self.estimate).mean())}
+            return {name: ([self.naming.time(track)], terms[:, track.start :] * row_weights(self.estimate).mean())}
         dims = [self.naming.row] if self.rows == self.view.rows else self.naming.of_array("repeated", [self.rows])
-        return {name: (dims, derived.log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
+        return {name: (dims, log_likelihood(self.estimate.plan, self.draws.params, self.weights))}
 
     def posterior_predictive(self) -> Variables:
         from .predictive import Predictive

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..errors import IntractableError
-from ..estimate import Estimate
-from ..planning import Packing, Plan
-from ..program import Program, isolated
-from ..program.sites import base_constraint
+from ...errors import IntractableError
+from ...estimate import Estimate
+from ...planning import Packing, Plan
+from ...program import Program, isolated
+from ...program.sites import base_constraint
+from ..weighting import are_frequencies, cluster_codes, is_lone_series, row_weights, scaled_site
 from .information import Information, observed_information
 from .refitting import climb_from, params_of
 from .surface import Surface, objective_at
-from .weighting import are_frequencies, cluster_codes, is_lone_series, row_weights, scaled_site
 
 MOST_COORDINATES = 3000  # the information is a dense matrix
 _SCORE_STEP = 0.01

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..planning import Plan
-from ..planning.sources import Reruns
-from ..posteriors import Factor
-from ..posteriors.elimination import sweep_over
-from ..posteriors.joint import Joint
-from ..posteriors.normals import Normals
-from ..posteriors.paths import Paths
-from ..posteriors.smoothed import Smoothed
-from ..program import Program, Role, Site, Unit, compact
-from ..program.groups import places_in, plate_of
-from ..program.holdings import holdings
-from ..program.series import hides_states
-from ..program.statements import append_dims
-from ..program.templates import with_holdings
-from ..variational.elbo.scoring import mean_of
+from ...planning import Plan
+from ...planning.sources import Reruns
+from ...posteriors import Factor
+from ...posteriors.elimination import sweep_over
+from ...posteriors.joint import Joint
+from ...posteriors.normals import Normals
+from ...posteriors.paths import Paths
+from ...posteriors.smoothed import Smoothed
+from ...program import Program, Role, Site, Unit, compact
+from ...program.groups import places_in, plate_of
+from ...program.holdings import holdings
+from ...program.series import hides_states
+from ...program.statements import append_dims
+from ...program.templates import with_holdings
+from ...variational.elbo.scoring import mean_of
 from .points import DrawnPaths, Read, SigmaPoints, averaged, points_at_once, read_at
 
 _PARTS = "value", "mask", "scale", "component"

@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..planning import Plan
-from ..planning.plan import Part
-from ..posteriors.affine import Affine, Resolved
-from ..posteriors.elimination import Tables, sweep_over
-from ..posteriors.gaussian import Gaussian
-from ..posteriors.nodes import Nodes
-from ..posteriors.normals import Normals
-from ..posteriors.smoothed import Smoothed
-from ..posteriors.terms import Forms
-from ..program import Role, Site, Unit
+from ...planning import Plan
+from ...planning.plan import Part
+from ...posteriors.affine import Affine, Resolved
+from ...posteriors.elimination import Tables, sweep_over
+from ...posteriors.gaussian import Gaussian
+from ...posteriors.nodes import Nodes
+from ...posteriors.normals import Normals
+from ...posteriors.smoothed import Smoothed
+from ...posteriors.terms import Forms
+from ...program import Role, Site, Unit
 from .expectations import Expectations
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data import convert
-from ..errors import IntractableError
-from ..program import Call, Timeline
-from ..program.statements import append_dims
-from .feedback import Feedback, Source
-from .observations import each_entry, with_arguments
-from .threads import Thread
+from ...data import convert
+from ...errors import IntractableError
+from ...program import Call, Timeline
+from ...program.statements import append_dims
+from ..feedback import Feedback, Source
+from ..observations import each_entry, with_arguments
+from ..tracks import Track
 
 
 class Horizon:
@@ -24,12 +24,12 @@ class Horizon:
         self.feedback, self.steps = feedback, steps
         self._arguments: dict[str, Any] = {}
         with_arguments(feedback.program, self._arguments.setdefault)
-        self.threads = [thread for thread in feedback.threads if thread.members[0].name in feedback.numbers]
-        if not self.threads:
+        self.tracks = [track for track in feedback.tracks if track.members[0].name in feedback.numbers]
+        if not self.tracks:
             raise IntractableError("`forecast` needs a chain; `pyro_em.explain` shows whether the model has one")
         if not feedback.sources:
             raise IntractableError(
-                f"`forecast` makes the series longer, so site {self.threads[0].members[0].name!r} must observe an "
+                f"`forecast` makes the series longer, so site {self.tracks[0].members[0].name!r} must observe an "
                 "argument of the model as it is. Pass the observations in, and transform them before the call."
             )
 
@@ -37,31 +37,31 @@ class Horizon:
     def _ends(self) -> dict[Timeline, Tensor]:
         """The number of steps so far, of shape (series written one after another, *plates)."""
         found: dict[Timeline, Tensor] = {}
-        for thread in self.threads:
-            timeline = thread.timeline
-            ends = torch.tensor(timeline.lengths).view(-1, *[1] * len(timeline.sizes)) - thread.start
+        for track in self.tracks:
+            timeline = track.timeline
+            ends = torch.tensor(timeline.lengths).view(-1, *[1] * len(timeline.sizes)) - track.start
             if timeline.width > 1:
-                seen = ~thread.stack(self.feedback.by_site(self.feedback.data)).isnan()
-                seen = seen.reshape(-1, *timeline.sizes, thread.length, seen.shape[thread.axis + 1 :].numel()).any(-1)
-                ends = (seen * torch.arange(1, thread.length + 1)).amax(-1)
+                seen = ~track.stack(self.feedback.by_site(self.feedback.data)).isnan()
+                seen = seen.reshape(-1, *timeline.sizes, track.length, seen.shape[track.axis + 1 :].numel()).any(-1)
+                ends = (seen * torch.arange(1, track.length + 1)).amax(-1)
             found[timeline] = ends.maximum(found.get(timeline, ends))
         return found
 
-    def ends(self, thread: Thread) -> Tensor:
-        """The same, in the shape that a thread has before its time."""
-        ends = self._ends[thread.timeline]
-        return ends if thread.several else ends[thread.members[0].series]
+    def ends(self, track: Track) -> Tensor:
+        """The same, in the shape that a track has before its time."""
+        ends = self._ends[track.timeline]
+        return ends if track.several else ends[track.members[0].series]
 
     def time(self) -> Tensor:
         """The positions that the next steps would have in the argument that holds the series."""
-        thread, _, offset = next(iter(self.feedback.sources.values()))
-        return self.ends(thread)[..., None] + offset + torch.arange(self.steps)
+        track, _, offset = next(iter(self.feedback.sources.values()))
+        return self.ends(track)[..., None] + offset + torch.arange(self.steps)
 
     def _starts(self, name: str) -> Tensor:
         """Where the future starts along a source's time, which has size 1 here. It is 0 where nothing is observed."""
-        (thread, axis, offset), feedback = self.feedback.sources[name], self.feedback
-        entries, starts = thread.stack(feedback.numbers), torch.zeros(sum(feedback.sizes) + 1, dtype=torch.long)
-        starts[entries] = append_dims(self.ends(thread) + offset, entries.dim() - thread.axis).expand(entries.shape)
+        (track, axis, offset), feedback = self.feedback.sources[name], self.feedback
+        entries, starts = track.stack(feedback.numbers), torch.zeros(sum(feedback.sizes) + 1, dtype=torch.long)
+        starts[entries] = append_dims(self.ends(track) + offset, entries.dim() - track.axis).expand(entries.shape)
         starts[-1] = 0
         return starts[feedback.origins[name]].amax(axis, keepdim=True)
 

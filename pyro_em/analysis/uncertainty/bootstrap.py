@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..em.labels import relabelled
-from ..em.loop import Climb, Rule
-from ..errors import IntractableError
-from ..planning import Plan, make_plan
-from ..program.sites import base_constraint
-from ..progress import Progress
-from .feedback import Feedback
+from ...em.labels import relabelled
+from ...em.loop import Climb, Rule
+from ...errors import IntractableError
+from ...planning import Plan, make_plan
+from ...program.sites import base_constraint
+from ...progress import Progress
+from ..feedback import Feedback
+from ..weighting import are_frequencies, cluster_codes, is_lone_series
+from .errors import Uncertainty, listed
 from .laplace import Draws
 from .refitting import climb_from, count_collapsed, observing, params_of, reweighted, simulations
 from .surface import objective_at
-from .uncertainty import Uncertainty, listed
-from .weighting import are_frequencies, cluster_codes, is_lone_series
 
 _RULE = Rule(tol=1e-4)  # within about 0.01 standard errors of each maximum
 _SOFTENING = 1e-3

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch import distributions as kinds
 
-from ..program import Program, Role
-from .observations import full_shape
+from ...program import Program, Role
+from ..observations import full_shape
 
 _SPREADS = {"scale": kinds.Normal, "_unbroadcasted_scale_tril": kinds.MultivariateNormal}
 

@@ -15,20 +15,20 @@ import pyro
 import torch
 from torch import Tensor
 
-from ..errors import IntractableError
-from ..estimate import Estimate
-from ..planning import Plan
-from ..program import Program
-from ..program.modules import module_mode
-from ..variational.elbo.layout import Layout
-from ..variational.elbo.pair import Pair, Proposal
-from ..variational.elbo.terms import Terms
-from ..variational.fitted import importance
-from ..variational.fitted.answers import Answers
-from ..variational.fitted.approximation import FittedGuide
-from ..variational.fitted.refinement import amortization_gap
-from ..variational.guides.proposals import propose
-from ..variational.training import checks
+from ...errors import IntractableError
+from ...estimate import Estimate
+from ...planning import Plan
+from ...program import Program
+from ...program.modules import module_mode
+from ...variational.elbo.layout import Layout
+from ...variational.elbo.pair import Pair, Proposal
+from ...variational.elbo.terms import Terms
+from ...variational.fitted import importance
+from ...variational.fitted.answers import Answers
+from ...variational.fitted.approximation import FittedGuide
+from ...variational.fitted.refinement import amortization_gap
+from ...variational.guides.proposals import propose
+from ...variational.training import checks
 from .reconstruction import expected_log_density
 
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..posteriors.normals import Normals
-from ..posteriors.smoothed import Smoothed
-from ..program import Program, Role, Site
-from ..program.mapping import mapped
-from ..program.modules import module_mode
-from ..program.series import given_states, hides_states
-from .observations import entries
-from .simulator import BLOCK
+from ...posteriors.normals import Normals
+from ...posteriors.smoothed import Smoothed
+from ...program import Program, Role, Site
+from ...program.mapping import mapped
+from ...program.modules import module_mode
+from ...program.series import given_states, hides_states
+from ..observations import entries
+from ..simulation.simulator import BLOCK
 
 Read = Callable[[Site], Tensor]
 Values = Mapping[str, Tensor]

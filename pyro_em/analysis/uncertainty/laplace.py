@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..errors import IntractableError
-from ..program.sites import base_constraint
+from ...errors import IntractableError
+from ...program.sites import base_constraint
+from .errors import Uncertainty, listed
 from .information import Information
 from .surface import objective_at
-from .uncertainty import Uncertainty, listed
 
 LEAST_EFFECTIVE_SHARE = 0.1
 _MOST_ROUNDS = 100

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..em.direct import Direct
-from ..planning import Packing, Plan
-from ..planning.cost import seconds_a_pass
-from ..planning.gradient_steps import gradient_of, hessian_times
-from ..program.sites import base_constraint
-from .weighting import is_lone_series, step_terms
+from ...em.direct import Direct
+from ...planning import Packing, Plan
+from ...planning.cost import seconds_a_pass
+from ...planning.gradient_steps import gradient_of, hessian_times
+from ...program.sites import base_constraint
+from ..weighting import is_lone_series, step_terms
 
 _BLOCK_SECONDS = 0.02  # cost and memory grow together, so this bounds both
 _NOTHING, _NOTHING_A_ROW = 0.01, 3e-5  # nats

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..program import Plate, Program, Role, Site
-from .feedback import Feedback
-from .observations import full_shape, site_observing
-from .threads import Thread
+from ...program import Plate, Program, Role, Site
+from ..feedback import Feedback
+from ..observations import full_shape, site_observing
+from ..tracks import Track
 
 SAMPLE_DIMS = ("chain", "draw")
 SOURCE = "source_row"  # the labels of rows that repeat
@@ -27,9 +27,9 @@ def plain_labels(axis: Any) -> np.ndarray:
     return labels if labels.dtype.kind in "iufM" else np.array([str(label) for label in axis])
 
 
-def _series(thread: Thread) -> str:
+def _series(track: Track) -> str:
     """For series that are written one after another: the name of their sequential plate."""
-    return thread.site.loops[0][0] if thread.site and thread.site.loops else "series"
+    return track.site.loops[0][0] if track.site and track.site.loops else "series"
 
 
 class Naming:
@@ -67,7 +67,7 @@ class Naming:
         row = (
             self._plate_name(plate.name)
             if plate
-            else next((_series(own) for own in feedback.threads if own.several), "")
+            else next((_series(own) for own in feedback.tracks if own.several), "")
         )
         self.row = self._claim(row or "row", program.rows)
         for name, axes in labels.items():
@@ -86,8 +86,8 @@ class Naming:
         value = self.program.named_arguments[name]
         pairs = list(zip(self.of_argument(name, value), axes, strict=False))
         if source := self.feedback.sources.get(name):  # its first entries may serve only as lags
-            thread, at, offset = source
-            pairs += [(self.time(thread), axis[offset : offset + thread.length]) for axis in axes[at : at + 1]]
+            track, at, offset = source
+            pairs += [(self.time(track), axis[offset : offset + track.length]) for axis in axes[at : at + 1]]
         for dim, axis in pairs:
             if len(axis) == self.sizes[dim] and len(set(labels := plain_labels(axis))) == len(labels):
                 self.labels.setdefault(dim, labels)
@@ -114,22 +114,22 @@ class Naming:
     def _holds_rows(self, site: Site, plate: Plate) -> bool:
         return plate == self.program.row_plate and not (site.role is Role.OBSERVED and self.program.units[0].row_of)
 
-    def time(self, thread: Thread) -> str:
-        """The dimension of a thread's steps."""
-        threads = [own for own in self.feedback.threads if own.timeline is thread.timeline]
-        given = [*(dim for own in threads for dim in self.given.get(own.name, ())[own.axis :][:1] if dim), "time"]
-        return self._claim(given[0], thread.length)
+    def time(self, track: Track) -> str:
+        """The dimension of a track's steps."""
+        tracks = [own for own in self.feedback.tracks if own.timeline is track.timeline]
+        given = [*(dim for own in tracks for dim in self.given.get(own.name, ())[own.axis :][:1] if dim), "time"]
+        return self._claim(given[0], track.length)
 
-    def _series_dims(self, thread: Thread) -> list[str]:
-        plates = [self._claim(self._plate_name(own.name) or "series", own.size) for own in thread.timeline.plates]
-        return [self._claim(_series(thread), len(thread.timeline.lengths)) for _ in range(thread.several)] + plates
+    def _series_dims(self, track: Track) -> list[str]:
+        plates = [self._claim(self._plate_name(own.name) or "series", own.size) for own in track.timeline.plates]
+        return [self._claim(_series(track), len(track.timeline.lengths)) for _ in range(track.several)] + plates
 
-    def of_thread(self, thread: Thread, name: str, shape: Sequence[int]) -> list[str]:
+    def of_track(self, track: Track, name: str, shape: Sequence[int]) -> list[str]:
         """For the stacked array of this name."""
-        site, series = thread.site, self._series_dims(thread)
+        site, series = track.site, self._series_dims(track)
         plates = [] if site is None else [(site.axis(own), own.name) for own in site.plates]
-        known = {thread.position(axis) + 1: self._plate_name(own) for axis, own in plates if axis >= thread.inner}
-        known |= dict(enumerate(series[: thread.axis])) | {thread.axis: self.time(thread)}
+        known = {track.position(axis) + 1: self._plate_name(own) for axis, own in plates if axis >= track.inner}
+        known |= dict(enumerate(series[: track.axis])) | {track.axis: self.time(track)}
         return self._dims(name, shape, known)
 
     def of_parameter(self, name: str, shape: Sequence[int]) -> list[str]:
@@ -146,14 +146,14 @@ class Naming:
 
     def of_argument(self, name: str, value: Tensor) -> list[str]:
         """Those of the site that observes it, if one does."""
-        if self.feedback.threads and name in self.feedback.arguments and (time := self.feedback.time_of(name)):
-            thread = self.feedback.sources[time[0]].thread
-            known = {time[1]: self.time(thread) if value.shape[time[1]] == thread.length else "data_time"}
-            if name in self.feedback.sources and value.dim() > thread.axis == time[1]:
-                shape = thread.stack(self.feedback.numbers).shape
+        if self.feedback.tracks and name in self.feedback.arguments and (time := self.feedback.time_of(name)):
+            track = self.feedback.sources[time[0]].track
+            known = {time[1]: self.time(track) if value.shape[time[1]] == track.length else "data_time"}
+            if name in self.feedback.sources and value.dim() > track.axis == time[1]:
+                shape = track.stack(self.feedback.numbers).shape
                 if shape == value.shape:
-                    return self.of_thread(thread, thread.name, shape)
-            for dim in self._series_dims(thread):
+                    return self.of_track(track, track.name, shape)
+            for dim in self._series_dims(track):
                 free = (at for at, size in enumerate(value.shape) if size == self.sizes[dim] and at != time[1])
                 known |= dict.fromkeys([at for at in free if at not in known][:1], dim)
             return self._dims(name, value.shape, known)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch import distributions as kinds
 
-from ..errors import IntractableError
-from ..program import Program, Role, Site
-from ..program.drawing import Drawn, expanded
-from ..program.mapping import FreshNoise, Refreshing, mapped
-from ..program.modules import module_mode
-from ..program.series import draw_series, hides_states
-from ..program.statements import append_dims, peel
-from .feedback import Feedback
-from .observations import full_shape
+from ...errors import IntractableError
+from ...program import Program, Role, Site
+from ...program.drawing import Drawn, expanded
+from ...program.mapping import FreshNoise, Refreshing, mapped
+from ...program.modules import module_mode
+from ...program.series import draw_series, hides_states
+from ...program.statements import append_dims, peel
+from ..feedback import Feedback
+from ..observations import full_shape
 
 BLOCK = 2**22  # entries that the draws made together may hold at one site
 STATES = " states"  # after the name of an HMM's site

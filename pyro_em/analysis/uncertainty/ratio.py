@@ -7,17 +7,17 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..em import search
-from ..em.search import settled
-from ..estimate import Estimate
-from ..planning import make_plan
-from ..program import Program, isolated
-from ..progress import Progress
-from .criteria import same_values
-from .feedback import Feedback
-from .observations import data_sites, full_shape, observed
+from ...em import search
+from ...em.search import settled
+from ...estimate import Estimate
+from ...planning import make_plan
+from ...program import Program, isolated
+from ...progress import Progress
+from ..criteria import same_values
+from ..feedback import Feedback
+from ..observations import data_sites, full_shape, observed
+from ..weighting import repeated_rows, scaled_site, written_out
 from .refitting import observing, simulations
-from .weighting import repeated_rows, scaled_site, written_out
 
 _TOL = 1e-3  # nats; a replicate with a class too many crawls on for digits that no p-value needs
 

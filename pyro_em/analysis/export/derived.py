@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..estimate import Estimate
-from ..planning import Plan
-from ..program import Program, inputs_of
-from ..program.mapping import mapped
-from .latents import latent_sites
-from .observations import entries
-from .simulator import BLOCK
-from .surface import over_draws
-from .weighting import are_frequencies
+from ...estimate import Estimate
+from ...planning import Plan
+from ...program import Program, inputs_of
+from ...program.mapping import mapped
+from ..latents import latent_sites
+from ..observations import entries
+from ..simulation.simulator import BLOCK
+from ..uncertainty.surface import over_draws
+from ..weighting import are_frequencies
 
 Params = Mapping[str, Tensor]  # with a first dimension of draws
 

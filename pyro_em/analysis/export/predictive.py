@@ -12,13 +12,13 @@ from torch import Tensor
 from xarray.backends import BackendArray
 from xarray.core import indexing
 
-from ..em.fingerprint import fingerprint
-from ..estimate import Estimate
-from ..program import Program, isolated
-from .feedback import Feedback
-from .observations import as_counts, entries, require_simulable
-from .simulator import Simulator
-from .threads import stacked
+from ...em.fingerprint import fingerprint
+from ...estimate import Estimate
+from ...program import Program, isolated
+from ..feedback import Feedback
+from ..observations import as_counts, entries, require_simulable
+from ..simulation.simulator import Simulator
+from ..stacking import stack_tracks
 
 MOST_AT_ONCE = 250_000  # entries
 
@@ -28,12 +28,12 @@ class Predictive:
 
     def __init__(self, estimate: Estimate, feedback: Feedback, params: Mapping[str, Tensor], count: int) -> None:
         self.estimate, self.program, self.params, self.count = estimate, feedback.program, params, count
-        self.simulator, self.threads, self.sites = Simulator(self.program, feedback), feedback.threads, feedback.sites
+        self.simulator, self.tracks, self.sites = Simulator(self.program, feedback), feedback.tracks, feedback.sites
         self.seed = int(torch.randint(2**62, ()))
         self._model: list | None = None
 
     def arrays(self) -> dict[str, Any]:
-        """By site or thread, each of shape (1, draws, ...)."""
+        """By site or track, each of shape (1, draws, ...)."""
         require_simulable(self.program)
         if self.count * entries(self.sites) <= MOST_AT_ONCE:
             return self.drawn
@@ -62,8 +62,8 @@ class Predictive:
     def _simulate(self, params: Mapping[str, Tensor], count: int) -> dict[str, np.ndarray]:
         with self._scope():
             drawn = self.simulator.data(params, count)
-        drawn = stacked(
-            self.threads, {site.name: as_counts(site, drawn[site.name]) for site in self.sites}, 1, math.nan
+        drawn = stack_tracks(
+            self.tracks, {site.name: as_counts(site, drawn[site.name]) for site in self.sites}, 1, math.nan
         )
         return {name: value.numpy()[None] for name, value in drawn.items()}
 

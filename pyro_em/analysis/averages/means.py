@@ -1,4 +1,4 @@
-"""The data with each gap replaced by its conditional mean, given everything that was observed."""
+"""The means of the observations under the posterior: of them all, and of the gaps given everything else."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,20 +7,30 @@ import torch
 from torch import Tensor
 from torch import distributions as kinds
 
-from ..estimate import Estimate
-from ..families.forms import times
-from ..posteriors.gaps import Gaps
-from ..posteriors.listed import Listed
-from ..program import Program, Site
-from ..program.shapes import compact
-from ..program.sites import JOINT_NORMALS
-from ..program.statements import append_dims, peel
+from ...estimate import Estimate
+from ...families.forms import times
+from ...posteriors.gaps import Gaps
+from ...posteriors.listed import Listed
+from ...program import Program, Site
+from ...program.shapes import compact
+from ...program.sites import JOINT_NORMALS
+from ...program.statements import append_dims, peel
+from ..observations import data_sites, observed
 from .expectations import Expectations, mean_in_full
-from .observations import data_sites, observed
 from .points import read_at
-from .simulation import reconstruct
 
 _DRAWS = 200  # from an encoder
+
+
+def reconstruct(estimate: Estimate, program: Program) -> dict[str, Tensor]:
+    """The expected observations given each row's posterior. For a Categorical site, each category's probability."""
+    if (approximation := estimate.outcome.approximation) is not None:
+        with approximation.on(program) as answers:
+            return answers.reconstruct()
+    plan, priors = estimate.plan_for(program), set(program.priors)
+    assert plan is not None
+    names = {site.name for site in data_sites(program) if site.label is None and site not in priors}
+    return Expectations(plan, estimate.params).means(mean_in_full, names)
 
 
 def impute(estimate: Estimate, program: Program) -> dict[str, Tensor]:

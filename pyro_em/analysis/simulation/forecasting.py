@@ -10,19 +10,20 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from ..errors import IntractableError
-from ..estimate import Estimate
-from ..planning import make_plan
-from ..program import Call, Program, isolated, record
-from ..program.drawing import Unseen, under
-from ..program.holdings import holdings
-from ..program.series import hides_states
-from ..program.statements import append_dims
-from .feedback import Feedback
+from ...errors import IntractableError
+from ...estimate import Estimate
+from ...planning import make_plan
+from ...program import Call, Program, isolated, record
+from ...program.drawing import Unseen, under
+from ...program.holdings import holdings
+from ...program.series import hides_states
+from ...program.statements import append_dims
+from ..feedback import Feedback
+from ..observations import as_counts, full_shape, require_simulable, with_arguments
+from ..stacking import arguments_of, rebuilt, stack_tracks
+from ..tracks import Track, tracks_of
 from .horizon import Horizon
-from .observations import as_counts, full_shape, require_simulable, with_arguments
 from .simulator import BLOCK, STATES, Simulator
-from .threads import Thread, arguments_of, rebuilt, stacked, threads_of
 
 _WINDOWS = 64, 512, 4096, 32768  # of recent steps, to try in place of a long series
 
@@ -49,7 +50,7 @@ def forecast(
         raise IntractableError("`forecast` needs the exact posterior of a chain, and this model has none")
     require_simulable(program)
     with isolated(seed), estimate.modules(), torch.no_grad():
-        horizon = Horizon(Feedback(program, threads_of(program, plan)), int(steps))
+        horizon = Horizon(Feedback(program, tracks_of(program, plan)), int(steps))
         ahead = _Ahead(horizon, horizon.call(future), estimate.params)
         before, after = (own.pointwise(estimate.params).sum() for own in (plan, ahead.plan))
         if not torch.allclose(before, after, 1e-9, 1e-6):
@@ -74,19 +75,19 @@ class _Ahead:
         if new := sorted(self.program.parameters.keys() - params.keys()):
             raise self._too_rigid(f"a longer series has a parameter that was not fitted, {new[0]!r}")
         self.feedback = Feedback(self.program, copies=before.copies)
-        self.threads = [thread for thread in self.feedback.threads if thread.site is not None]
+        self.tracks = [track for track in self.feedback.tracks if track.site is not None]
         self.ends = self._ends()
-        self.past = {name: own for thread in self.threads for name, own in self._past(thread).items()}
+        self.past = {name: own for track in self.tracks for name, own in self._past(track).items()}
         hidden = {site.name: self.past[site.name] for site in self.feedback.sites if site.name in self.past}
         labels = {site.name for site in self.feedback.sites if site.label is not None}
         unseen = record(under(Unseen(hidden, labels), call), reading)
         self.plan = make_plan(unseen)
         self.posterior = self.plan.posterior(params)
-        marginals = stacked(self.threads, self.posterior.marginals())
+        marginals = stack_tracks(self.tracks, self.posterior.marginals())
         self.states = {
-            thread.name: rebuilt(own, {key: self._next(thread, part) for key, part in arguments_of(own).items()})
-            for thread in self.threads
-            if (own := marginals.get(thread.name)) is not None
+            track.name: rebuilt(own, {key: self._next(track, part) for key, part in arguments_of(own).items()})
+            for track in self.tracks
+            if (own := marginals.get(track.name)) is not None
         }
 
     @staticmethod
@@ -96,27 +97,27 @@ class _Ahead:
             "with one series to a row or to a tensor, and pass whatever varies with time as an argument."
         )
 
-    def _ends(self) -> dict[Thread, Tensor]:
-        before = list(dict.fromkeys(thread.timeline for thread in self.horizon.feedback.threads))
-        after = list(dict.fromkeys(thread.timeline for thread in self.threads))
+    def _ends(self) -> dict[Track, Tensor]:
+        before = list(dict.fromkeys(track.timeline for track in self.horizon.feedback.tracks))
+        after = list(dict.fromkeys(track.timeline for track in self.tracks))
         grown = [[length + self.horizon.steps - self.cut for length in own.lengths] for own in before]
         if grown != [own.lengths for own in after]:
             raise self._too_rigid("its series do not grow with its arguments")
         twins = dict(zip(after, before, strict=True))
-        return {own: self.horizon.ends(replace(own, timeline=twins[own.timeline])) - self.cut for own in self.threads}
+        return {own: self.horizon.ends(replace(own, timeline=twins[own.timeline])) - self.cut for own in self.tracks}
 
-    def _past(self, thread: Thread) -> dict[str, Tensor]:
+    def _past(self, track: Track) -> dict[str, Tensor]:
         """For each member, flags over its series and any steps of its own, with no dimensions after those."""
-        ends, found = self.ends[thread], {}
-        for name, series, steps in thread.members:
-            own = (ends[series] if thread.several else ends).reshape(thread.site.shape[: thread.inner])  # type: ignore[union-attr]
+        ends, found = self.ends[track], {}
+        for name, series, steps in track.members:
+            own = (ends[series] if track.several else ends).reshape(track.site.shape[: track.inner])  # type: ignore[union-attr]
             found[name] = steps < own if isinstance(steps, int) else torch.arange(steps.stop) < own[..., None]
         return found
 
-    def _next(self, thread: Thread, values: Tensor, lead: int = 0) -> Tensor:
+    def _next(self, track: Track, values: Tensor, lead: int = 0) -> Tensor:
         """The steps of a stacked array that follow each series' end."""
-        index = self.ends[thread][..., None] + torch.arange(self.horizon.steps)
-        axis = lead + thread.axis
+        index = self.ends[track][..., None] + torch.arange(self.horizon.steps)
+        axis = lead + track.axis
         return values.take_along_dim(append_dims(index[(None,) * lead], values.dim() - axis - 1), axis)
 
     def recent(self) -> "_Ahead":
@@ -170,8 +171,8 @@ class _Ahead:
         return _joined(observations), self.states | frequencies
 
     def _future(self, drawn: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        threads = [thread for thread in self.threads if thread.members[0].name in drawn]
-        return {thread.name: self._next(thread, thread.stack(drawn, 1), 1) for thread in threads}
+        tracks = [track for track in self.tracks if track.members[0].name in drawn]
+        return {track.name: self._next(track, track.stack(drawn, 1), 1) for track in tracks}
 
 
 def _joined(blocks: list[dict[str, Tensor]]) -> dict[str, Tensor]:

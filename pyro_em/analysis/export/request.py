@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..errors import IntractableError
-from .bootstrap import bootstrap_draws
-from .laplace import Draws, laplace_draws
-from .uncertainty import Uncertainty
+from ...errors import IntractableError
+from ..uncertainty.bootstrap import bootstrap_draws
+from ..uncertainty.errors import Uncertainty
+from ..uncertainty.laplace import Draws, laplace_draws
 
 METHODS = ("laplace", "sandwich", "bootstrap")
 MAX_ENTRIES = 30_000_000  # in one group: 240 MB

@@ -8,15 +8,15 @@ import torch
 from pyro import poutine
 from torch import Tensor
 
-from ..em.loop import Climb, Climbs, Rule
-from ..families.base import AT_FLOOR
-from ..planning import Plan
-from ..planning.newton import Newton
-from ..program import Program, record
-from ..program.drawing import under
-from .feedback import Feedback
-from .observations import require_simulable
-from .simulator import Simulator
+from ...em.loop import Climb, Climbs, Rule
+from ...families.base import AT_FLOOR
+from ...planning import Plan
+from ...planning.newton import Newton
+from ...program import Program, record
+from ...program.drawing import under
+from ..feedback import Feedback
+from ..observations import require_simulable
+from ..simulation.simulator import Simulator
 
 _TOGETHER = 32
 

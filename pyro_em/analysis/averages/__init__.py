@@ -1,0 +1,1 @@
+"""Averages over the posterior: the observations' means, and the terms of the bound."""

@@ -1,0 +1,1 @@
+"""New data from a fit: samples and forecasts."""

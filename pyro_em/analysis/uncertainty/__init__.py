@@ -1,0 +1,1 @@
+"""How sure an estimate is: standard errors, draws around it, and the test of a likelihood ratio."""
