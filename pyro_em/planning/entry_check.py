@@ -29,7 +29,7 @@ def _random(latent: Site, lead: Sequence[int], size: int, generator: torch.Gener
     """States, or vectors of this size."""
     if latent.role is Role.SUMMED:
         return torch.randint(int(latent.num_states), tuple(lead), generator=generator)
-    return torch.randn(*lead, size, dtype=torch.float64, generator=generator)
+    return torch.randn(*lead, size, dtype=torch.float32, generator=generator).double()  # far quicker than in float64
 
 
 def _density(site: Site) -> Tensor:

@@ -112,3 +112,25 @@ def test_a_guide_at_or_beside_the_posterior_has_its_own_small_gap(shift):
     found = fit(model, torch.randn(200)).bound(guide=guide)
     assert found.kl_gap >= 0 and found.kl_gap == pytest.approx(200 * shift**2, abs=2 * shift + 1e-9)
     assert found.elbo == pytest.approx(found.reconstruction - found.kl_prior) and found.elbo_error < 0.01
+
+
+def scaled_and_masked(x):
+    with pyro.plate("rows", len(x)), pyro.poutine.scale(scale=1 + (x > 0)), pyro.poutine.mask(mask=x.abs() < 3):
+        z = pyro.sample("z", dist.Categorical(torch.tensor([0.4, 0.6])))
+        pyro.sample("x", dist.Normal(pyro.param("mean", torch.tensor([-1.0, 1.0]))[z], 1.0), obs=x)
+
+
+def two_latents(x):
+    with pyro.plate("rows", len(x) // 5, dim=-2):
+        z = pyro.sample("z", dist.Bernoulli(0.4))
+        with pyro.plate("items", 5, dim=-1):
+            wide = pyro.sample("wide", dist.Bernoulli(0.1 + 0.3 * z))
+            pyro.sample("x", dist.Normal(pyro.param("mean", torch.tensor(1.0)) * z, 1 + wide), obs=x.view(-1, 5))
+
+
+@pytest.mark.parametrize("model", [scaled_and_masked, two_latents])
+def test_the_engines_terms_are_those_of_running_the_exact_guide(model):
+    result = fit(model, torch.randn(50) * 2)
+    found, expected = result.bound(), result.bound(guide=result.guide)
+    assert (found.reconstruction, found.kl_prior) == pytest.approx((expected.reconstruction, expected.kl_prior))
+    torch.testing.assert_close(found.kl_by_dimension, expected.kl_by_dimension)

@@ -120,7 +120,7 @@ def beside(name, ours, theirs):
     cells = []
     for method in "score", "posterior", "predict", "sample", "bic":
         if method in theirs:
-            found = medians({"ours": ours[method], "peer": theirs[method]}, rounds=2, rest=0.03)
+            found = medians({"ours": ours[method], "peer": theirs[method]}, rounds=2, rest=0.1)
             cells.append(f"{ms(found['ours'])}, {found['peer'] / found['ours']:.2g}×")
         else:
             cells.append("")
@@ -172,7 +172,7 @@ def against_pyro():
         predictive = Predictive(pyro.poutine.uncondition(model), num_samples=1)
         pyro.clear_param_store()
         sides = (fit.bound, lambda: elbo.loss(enumerated, lambda x: None, x)), (fit.sample, lambda: predictive(x))  # noqa: B023
-        found = [medians({"ours": ours, "peer": theirs}, rounds=3, rest=0.03) for ours, theirs in sides]
+        found = [medians({"ours": ours, "peer": theirs}, rounds=3, rest=0.1) for ours, theirs in sides]
         line(f"3 full Gaussians, {rows:,} × 3", *(f"{ms(f['ours'])}, {f['peer'] / f['ours']:.2g}×" for f in found))
 
 
