@@ -15,7 +15,6 @@ from torch import Tensor
 from ..families import Statistics
 from ..families.base import AT_FLOOR
 from ..posteriors import Cells, gather
-from ..posteriors.affine import Affine
 from ..posteriors.terms import Part
 from ..program import Program
 from .build import make_plan
@@ -151,7 +150,7 @@ def witnesses(plan: Plan) -> Tensor:
         axis = len(term.scope) + term.axes[term.plates.index(draft.plate)]
         cell = term.cell.movedim(axis, 0)
         found.append(distinct(cell.flatten())[0] // cell[0].numel())
-        for columns in (term.blocks if isinstance(term, Affine) else [term.columns]) if "coef" in draft.entries else ():
+        for columns in term.blocks if "coef" in draft.entries else ():
             assert columns is not None
             columns = columns.movedim(axis, 0)
             found.append(columns.abs().reshape(len(columns), -1, columns.shape[-1]).amax(1).argmax(0))

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from .affine import Affine, Resolved
 from .blocks import integral_of
 from .elimination import with_infinity
 from .guesses import guessed, principal
+from .laid import Laid
 from .slots import Slots, Timed
 from .smoothed import Smoothed
 from .terms import KERNEL_SECONDS, Factor, Forms, Part, Sums, Term
@@ -33,49 +34,6 @@ class Filtered(NamedTuple):
     which: np.ndarray
     targets: np.ndarray
     terms: np.ndarray  # with all constants
-
-
-class _Laid:
-    """A term's entries, as items of the steps. `weights` has one for each step, unless they are all 1."""
-
-    def __init__(self, slots: Slots, timed: Timed, weights: Tensor | None) -> None:
-        self.term, self.axes = timed.term, timed.axes
-        self.extent = [self.term.shape[axis] for axis in timed.axes]
-        self.others = [size for axis, size in enumerate(self.term.shape) if axis not in timed.axes]
-        columns, count = slots.columns(timed, self.extent, slots.slots), math.prod(self.extent)
-        self.present = columns < count
-        self.everywhere = bool(self.present.all())
-        self.columns = None if torch.equal(columns, torch.arange(count)) else columns * self.present
-        self.steps = torch.full((count + 1,), -1).index_copy_(0, columns, torch.arange(len(columns)))[:count]
-        self._own, self._front = [1 + axis for axis in self.axes], list(range(1, 1 + len(self.axes)))
-
-        by_step = self.present.double() if weights is None else self.present * weights
-        self.shares = (by_step / by_step.sum().clamp(min=1e-300)).numpy()
-        self.weights = self.by_entry(by_step.new_ones(1, 1))
-        if weights is not None or not (self.steps >= 0).all():
-            sizes = [size if axis in timed.axes else 1 for axis, size in enumerate(self.term.shape)]
-            order = sorted(range(len(self.axes)), key=self.axes.__getitem__)
-            kept = (self.steps >= 0).view(self.extent).permute(order).reshape(sizes)
-            self.weights = self.by_entry(by_step[None]) * kept
-
-    def by_step(self, tensor: Tensor, own: int) -> Tensor:
-        """From (starts, *shape, *own) to (starts, steps or 1, items, *own)."""
-        tensor = tensor if self._own == self._front else tensor.movedim(self._own, self._front)
-        shape = tensor.shape
-        varies, tail = max(shape[1 : 1 + len(self.axes)]) > 1, shape[len(shape) - own :]
-        tensor = tensor.expand(shape[0], *(self.extent if varies else [1] * len(self.axes)), *self.others, *tail)
-        tensor = tensor.reshape(shape[0], -1, math.prod(self.others), *tail)
-        return tensor.index_select(1, self.columns) if varies and self.columns is not None else tensor
-
-    def by_entry(self, values: Tensor) -> Tensor:
-        """From (starts, steps or 1, *own) to (starts, *shape, *own). A step that is left out gets some other's."""
-        starts, steps, *tail = values.shape
-        if steps > 1 and self.columns is not None:
-            values = values.index_select(1, self.steps.clamp(min=0))
-        values = values.reshape(
-            starts, *(self.extent if steps > 1 else [1] * len(self.axes)), *[1] * len(self.others), *tail
-        )
-        return values if self._own == self._front else values.movedim(self._front, self._own)
 
 
 class Kalman(Slots):
@@ -105,8 +63,8 @@ class Kalman(Slots):
         self.carry = torch.cat([torch.arange(0), *(self.dims[older] for older in staying.values())]).numpy()
         by_step = None if self.weights is None else self.weights.repeat_interleave(self.ends)
         self._mean_weight = 1.0 if by_step is None else float(by_step.mean())
-        self.laid = [_Laid(self, each, by_step) for each in timed]
-        self.affine = {
+        self.laid: list[Laid] = [Laid(self, each, by_step) for each in timed]
+        self.affine: dict[Laid[Affine], Tensor] = {
             laid: torch.cat([self.dims[lag] for lag in laid.term.integrals])
             for laid in self.laid
             if laid.term.integrals
@@ -117,7 +75,7 @@ class Kalman(Slots):
         weights_by_line = []
         for laid in self.affine:
             term = laid.term
-            assert isinstance(term, Affine) and term.columns is not None
+            assert term.columns is not None
             own = laid.by_step(term.weights, 0)[0] * laid.present[:, None]
             weights_by_line.append(own.repeat_interleave(term.columns.shape[-1], 1))
         self.unit_lines = np.eye(self.size)[self.unused.any(0).numpy()]
@@ -153,14 +111,14 @@ class Kalman(Slots):
 
     def forward(self, forms: Forms) -> tuple[list[Resolved], list[Filtered]]:
         """Filter, for each start."""
-        resolved = [laid.term.resolve(forms, self.noise) for laid in self.affine]  # type: ignore[attr-defined]
+        resolved = [laid.term.resolve(forms, self.noise) for laid in self.affine]
         found, steps = dict(zip(self.affine, resolved, strict=True)), len(self.slots)
         constants = self.constants[None]
         for laid in self.laid:
-            entries = laid.term.weighted(found[laid].constant) if laid in found else laid.term.entries(forms)  # type: ignore[attr-defined]
+            entries = laid.term.weighted(found[laid].constant) if laid in found else laid.term.entries(forms)
             sums = laid.by_step(entries, 0).numpy().sum(2)
             constants = constants + (sums if laid.everywhere else np.where(laid.present.numpy(), sums, 0))
-        gradients = [laid.by_step(own.gradient, 2).flatten(2, 3).numpy() for laid, own in found.items()]
+        gradients = [laid.by_step(cast(Tensor, own.gradient), 2).flatten(2, 3).numpy() for laid, own in found.items()]
         starts = max(len(constants), *(len(own.residual) for own in resolved))
         slopes = np.zeros((starts, max(own.shape[1] for own in gradients), *self.scales.shape[1:], self.size))
         residuals, first = np.zeros((starts, *self.scales.shape)), 0
@@ -211,7 +169,7 @@ class Kalman(Slots):
     def expect(self, forms: Forms, extra: Sequence[Factor] = ()) -> Sums:
         """A factor in `extra` asks for guesses in the place of the posterior, to start from."""
         if extra:
-            resolved = [laid.term.without_gaps().resolve(forms) for laid in self.affine]  # type: ignore[attr-defined]
+            resolved = [laid.term.without_gaps().resolve(forms) for laid in self.affine]
             mean = self._guess(len(extra[0].log_density)).numpy()
             spreads: list[Spreads] = [
                 (0.01 * torch.eye(self.size, dtype=torch.float64)[None], torch.zeros(len(self.slots), dtype=torch.long))
@@ -235,9 +193,9 @@ class Kalman(Slots):
         size = self.scales.size + len(self.slots) * (largest if math.isfinite(largest) else 0) / 10
         return Sums(with_infinity(total), parts, 1e-14 * size * self._mean_weight)
 
-    def _moments(self, laid: _Laid, resolved: Resolved, mean: np.ndarray, spreads: Sequence[Spreads]) -> Part:
+    def _moments(self, laid: Laid[Affine], resolved: Resolved, mean: np.ndarray, spreads: Sequence[Spreads]) -> Part:
         dims, term = self.affine[laid].numpy(), laid.term
-        assert isinstance(term, Affine) and term.cells is not None
+        assert term.cells is not None
         if term.cells.constant:
             return term.cells.nothing(len(mean))
         shapes = term.kept, term.weights.shape[1:], *(slope.shape[1:] for slope in resolved.slopes)
@@ -250,8 +208,8 @@ class Kalman(Slots):
         return term.moments(resolved, laid.weights, *moments)
 
     def _guess(self, starts: int) -> Tensor:
-        observed = [laid for laid in self.affine if not laid.term.is_prior and 4 * laid.present.sum() > len(self.slots)]  # type: ignore[attr-defined]
-        features = [principal(laid.term, laid.axes) for laid in observed]  # type: ignore[arg-type]
+        observed = [laid for laid in self.affine if not laid.term.is_prior and 4 * laid.present.sum() > len(self.slots)]
+        features = [principal(laid.term, laid.axes) for laid in observed]
         features = [
             own if laid.columns is None else own[laid.columns] for own, laid in zip(features, observed, strict=True)
         ]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,11 @@ from .slots import Timed
 from .terms import Term
 
 MOST_JOINT_STATES = 1024  # of several latents or lags, crossed
+
+
+def _digits(sizes: Sequence[int]) -> Tensor:
+    """Every combination, as (len(sizes), their product). `torch.unravel_index` would import SymPy."""
+    return torch.from_numpy(np.indices(sizes).reshape(len(sizes), math.prod(sizes)))
 
 
 class States:
@@ -29,13 +35,11 @@ class States:
         digits += [variable.lags[0] for variable in timeline.variables if len(variable.lags) == 1]
         if len(digits) > 1 and self.outer * self.inner > MOST_JOINT_STATES:
             raise IntractableError(f"the chain of {timeline.variables[0].site.name!r} has too many joint states")
-        places = torch.unravel_index(torch.arange(self.outer * self.inner), [int(site.num_states) for site in digits])
+        places = _digits([int(site.num_states) for site in digits])
         self.now: dict[Site, Tensor] = dict(zip(digits, places, strict=True))  # each stand-in's state, by joint state
 
         # The same for each move, flattened from (state, next state).
-        before, after = (
-            index * self.inner for index in torch.unravel_index(torch.arange(self.outer**2), [self.outer] * 2)
-        )
+        before, after = _digits([self.outer] * 2) * self.inner
         self.moving = {lag: self.now[lag][after] for lags in kept for lag in lags}
         possible = torch.ones(self.outer**2, dtype=torch.bool)
         for lags, own in zip(chained, kept, strict=True):
