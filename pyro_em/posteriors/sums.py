@@ -96,7 +96,7 @@ class Summer:
         scatter = torch.addcmul(gram[..., 1:, 1:], sums, offset, value=-1)
         if slopes is not None and covariance is not None:
             if self._varies(slopes):
-                scatter += self.products(weights, slopes.mT, covariance @ slopes.mT)
+                scatter += self.products(weights, slopes.mT, torch.einsum("...ij,...kj->...ik", covariance, slopes))
             else:
                 scatter += slopes @ self.total(weights, covariance) @ slopes.mT
         return Moments(weight, (offset + centre[..., 1:])[..., 0, :], scatter)
