@@ -71,6 +71,8 @@ class Ladder:
         coarse = self.plan(level).pointwise(params)[0]
         while self.fits(level + 1):
             fine = self.plan(level + 1).pointwise(params)[0]
+            if (fine.isnan() & ~coarse.isnan()).any():  # its outer nodes overflow
+                break
             errors.append(float(((coarse - fine).nan_to_num(0, 1e30, 1e30) * weights).abs().sum()))
             # A kink, as under a ReLU, leaves an error that falls too slowly to chase.
             slow = len(errors) > 1 and errors[-1] > errors[-2] / 8 and errors[-1] <= 3e-4 * rows

@@ -35,8 +35,13 @@ class Source(Protocol):
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]: ...
 
 
-def _largest(sharpness: Tensor | None) -> Tensor | None:
-    return None if sharpness is None else sharpness.detach().reshape(len(sharpness), -1).amax(1)
+def _largest(values: Tensor, term: Term) -> Tensor:
+    """For each start. A grid's outer nodes are left out: they may be as sharp as they like, and weigh nothing."""
+    values = values.detach()
+    for axis, latent in enumerate(term.scope, 1):
+        if latent.grid and values.shape[axis] > 1:
+            values = values.index_select(axis, (latent.grid.noise.norm(dim=1) <= 1).nonzero()[:, 0])
+    return values.reshape(len(values), -1).amax(1)
 
 
 def _initial(program: Program) -> Params:
@@ -76,11 +81,14 @@ class Arguments:
         table = maps.forward(slot.chain, padded(value.double(), 1 + len(term.scope), len(term.shape), slot.event_shape))
         return MATRICES[slot.matrix][0](table) if slot.matrix else table
 
+    def _sharpness(self, tables: Mapping[str, Tensor], form: Form) -> Tensor | None:
+        found = self.draft.family.sharpness(tables, form, self.cells.floor) if self.can_collapse else None
+        return None if found is None else _largest(found, self.draft.term)
+
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]:
         tables = self._tables(params)
         form = self.draft.family.form(tables)
-        sharpness = self.draft.family.sharpness(tables, form, self.cells.floor) if self.can_collapse else None
-        return {self.cells: form}, _largest(sharpness)
+        return {self.cells: form}, self._sharpness(tables, form)
 
 
 class Slopes(Arguments):
@@ -110,10 +118,9 @@ class Slopes(Arguments):
         tables = self._tables(params)
         form = self.draft.family.form(tables)
         assert isinstance(form, Quadratic)
-        sharpness = self.draft.family.sharpness(tables, form, self.cells.floor) if self.can_collapse else None
         slopes = -form.root @ tables["slopes"]
         root = torch.cat([slopes, form.root.expand(*slopes.shape[:-1], -1)], -1)
-        return {self.cells: form._replace(root=root)}, _largest(sharpness)
+        return {self.cells: form._replace(root=root)}, self._sharpness(tables, form)
 
 
 class Traced(Arguments):
@@ -176,7 +183,7 @@ class Density:
     def forms(self, params: Params) -> tuple[dict[Cells, Form], Tensor | None]:
         assert self.terms[0].cells is not None
         log_density = self._log_density(params)
-        top = _largest(log_density) if self.peak < math.inf else None
+        top = _largest(log_density, self.terms[0]) if self.peak < math.inf else None
         return {self.terms[0].cells: Linear(log_density[..., None])}, None if top is None else (top - self.peak).exp()
 
 
@@ -260,5 +267,5 @@ class Reruns:
                 min=IMPOSSIBLE
             )
             forms[term.cells] = Linear(log_density[..., None])
-            excess.append(log_density.detach().reshape(len(log_density), -1).amax(1) - peak)
+            excess.append(_largest(log_density, term) - peak)
         return forms, torch.stack(excess).amax(0).exp()

@@ -9,7 +9,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch import distributions as td
@@ -19,6 +18,7 @@ from .shapes import free_shape
 from .sites import JOINT_NORMALS, Plate, Site, support_of
 
 MOST_DIMENSIONS = 3
+_FAR, _HUGE = 100.0, 1e30
 
 
 def regrouped(site: Site) -> Site:
@@ -73,17 +73,15 @@ def on_grid(site: Site, level: int) -> tuple[Tensor, Tensor, Tensor]:
     )
     shape = free_shape(td.biject_to(support_of(prior)), own)
     standard = (volume - 0.5 * (noise.square() + math.log(2 * math.pi)).sum(1)).view(-1, *[1] * batch)
-    value, stretch = _from_noise(prior, noise.view(-1, *[1] * batch, *shape))
+    value, weight = _from_noise(prior, noise.view(-1, *[1] * batch, *shape))
 
     def summed(entries: Tensor) -> Tensor:
         entries = entries.expand(*entries.shape[: 1 + batch], *own[: site.event_rank])
         return entries.flatten(1 + batch).sum(-1) if site.event_rank else entries
 
-    density = summed(prior.log_prob(value))
-    if stretch is None:
-        return value, standard, standard - density
-    cell = summed(stretch) + volume
-    return value, density + cell, cell
+    weight = standard if weight is None else summed(weight) + volume
+    # Where the density has underflowed, the node is no peak, however much it stands for.
+    return value, weight, (weight - summed(prior.log_prob(value))).nan_to_num(_HUGE, _HUGE)
 
 
 def _tril(prior: Any) -> Tensor:
@@ -91,31 +89,53 @@ def _tril(prior: Any) -> Tensor:
 
 
 def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Values that cover the prior. Unless they then have its very distribution, also log |∂ value / ∂ noise|."""
+    """Values that cover the prior; and the log-density that it gives the noise, unless that is standard normal."""
     if isinstance(prior, td.Normal):
         return prior.loc + prior.scale * noise, None
     if isinstance(prior, JOINT_NORMALS):
         return prior.loc + (_tril(prior) * noise[..., None, :]).sum(-1), None
-    if isinstance(prior, td.TransformedDistribution) and isinstance(prior.base_dist, (td.Normal, *JOINT_NORMALS)):
-        return td.ComposeTransform(prior.transforms)(_from_noise(prior.base_dist, noise)[0]), None
+    if isinstance(prior, td.Independent):
+        value, weight = _from_noise(prior.base_dist, noise)
+        return value, None if weight is None else weight.flatten(-prior.reinterpreted_batch_ndims).sum(-1)
+    if isinstance(prior, td.TransformedDistribution) and all(step.bijective for step in prior.transforms):
+        value, weight = _from_noise(prior.base_dist, noise)
+        for step in prior.transforms:
+            value = step(value.clamp(-_FAR, _FAR) if isinstance(step, td.ExpTransform) else value)
+        return value, weight
+
     # Any other prior may have heavy tails, so its nodes spread out quickly.
-    transform = td.biject_to(support_of(prior))
-    if isinstance(prior, td.StudentT | td.Cauchy | td.Laplace | dist.Logistic):
-        centre, width = prior.loc, prior.scale
-    elif isinstance(prior, td.HalfCauchy):
-        centre, width = prior.scale.log(), torch.ones_like(prior.scale)
-    else:
-        centre = transform.inv(prior.mean)
-        slope = transform.log_abs_det_jacobian(centre, prior.mean)
-        width = torch.ones_like(centre) if prior.event_shape else (prior.variance.sqrt() / slope.exp()).clamp(max=4)
-    free, stretch = centre + width * noise.sinh(), (width * noise.cosh()).log()
+    support = td.constraints.interval(-math.pi, math.pi) if isinstance(prior, td.VonMises) else support_of(prior)
+    transform = td.biject_to(support)
+    centre, width = _centre_and_width(prior, transform)
+    steps, stretch = noise.sinh(), (width * noise.cosh()).log()
     if transform == td.identity_transform:
-        return free, stretch.sum(-1) if prior.event_shape else stretch
-    # Beyond these bounds a value rounds onto the support's edge. It is held there, and its weight goes on falling.
-    inside = free.clamp(-600, 20 if hasattr(support_of(prior), "upper_bound") else 30)
+        # Far out an exponential of the value would overflow, so the value is held. A finer grid holds it further out.
+        reach = noise.abs().max() * (15 * width).clamp(min=25)
+        stretch = stretch.sum(-1) if prior.event_shape else stretch
+        return centre + (width * steps).clamp(-reach, reach), prior.log_prob(centre + width * steps) + stretch
+    # Beyond these bounds a value is as good as on the support's edge. It is held there, and its weight goes on falling.
+    free = centre + width * steps
+    inside = free.clamp(-_FAR, 20 if hasattr(support, "upper_bound") else 30)
     value, fall = transform(inside), -1e30 if prior.event_shape else _tail(prior, transform, inside, free - inside)
     stretch = stretch + torch.where(free == inside, 0, fall)
-    return value, (stretch.sum(-1) if prior.event_shape else stretch) + transform.log_abs_det_jacobian(inside, value)
+    stretch = (stretch.sum(-1) if prior.event_shape else stretch) + transform.log_abs_det_jacobian(inside, value)
+    return value, prior.log_prob(value) + stretch
+
+
+def _centre_and_width(prior: Any, transform: td.Transform) -> tuple[Tensor, Tensor]:
+    """Roughly, in unconstrained coordinates. A poor guess only takes more nodes."""
+    one = torch.ones(())
+    if transform == td.identity_transform and hasattr(prior, "loc") and hasattr(prior, "scale"):
+        return prior.loc, prior.scale
+    if isinstance(prior, td.HalfCauchy):
+        return prior.scale.log(), one
+    if isinstance(prior, td.FisherSnedecor | td.VonMises) or type(prior).variance is td.Distribution.variance:
+        return one - 1, one  # it has no moments to go by
+    if transform == td.identity_transform:
+        return prior.mean, prior.variance.sqrt()
+    centre = transform.inv(prior.mean)
+    slope = transform.log_abs_det_jacobian(centre, prior.mean)
+    return centre, one if prior.event_shape else (prior.variance.sqrt() / slope.exp()).clamp(max=4)
 
 
 def _tail(prior: Any, transform: td.Transform, edge: Tensor, beyond: Tensor) -> Tensor:

@@ -229,4 +229,7 @@ def support_of(distribution: Any) -> Any:
         support = distribution.support
     except NotImplementedError:
         return constraints.real
+    if isinstance(support, constraints.MixtureSameFamilyConstraint):
+        own = support.base_constraint  # which serves, unless each component has bounds of its own
+        support = support if any(map(torch.is_tensor, vars(base_constraint(own)).values())) else own
     return constraints.real if support is None or constraints.is_dependent(support) else support
