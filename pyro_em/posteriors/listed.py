@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 from torch.distributions import constraints
+from torch.distributions.utils import lazy_property
 
 from ..program import Plate, Site
 
@@ -54,13 +55,21 @@ def values_of(chosen: dict[Site, Tensor]) -> dict[str, Tensor]:
     return {latent.name: latent.states[in_site_shape(latent, states)] for latent, states in chosen.items()}
 
 
-def _categorical(logs: Tensor) -> dist.Categorical:
-    """Made as its own `expand` makes one: the constructor would spend longer normalising than the E-step took."""
-    made = dist.Categorical.__new__(dist.Categorical)
-    made.logits = made._param = logs
-    made._num_events = logs.shape[-1]
-    torch.distributions.Distribution.__init__(made, logs.shape[:-1], validate_args=False)
-    return made
+class Categorical(dist.Categorical):
+    """Pyro's own, for logits that are normalised already: doing so again would take longer than the E-step did."""
+
+    @classmethod
+    def of(cls, logs: Tensor) -> "Categorical":
+        """Made as `expand` makes one."""
+        made = cls.__new__(cls)
+        made.logits = made._param = logs
+        made._num_events = logs.shape[-1]
+        torch.distributions.Distribution.__init__(made, logs.shape[:-1], validate_args=False)
+        return made
+
+    @lazy_property
+    def probs(self) -> Tensor:
+        return self.logits.exp()
 
 
 def distribution(latent: Site, logits: Tensor, normalised: bool = False) -> Any:
@@ -69,7 +78,7 @@ def distribution(latent: Site, logits: Tensor, normalised: bool = False) -> Any:
     kind = latent.distribution
     if latent.states.dim() == 1 + len(kind.event_shape):
         if isinstance(kind, torch.distributions.Categorical):
-            return _categorical(logits) if normalised else dist.Categorical(logits=logits, validate_args=False)
+            return Categorical.of(logits) if normalised else dist.Categorical(logits=logits, validate_args=False)
         if isinstance(kind, torch.distributions.OneHotCategorical):
             return dist.OneHotCategorical(logits=logits, validate_args=False)
         if isinstance(kind, torch.distributions.Bernoulli):

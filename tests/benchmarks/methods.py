@@ -111,7 +111,7 @@ def growth(path):
                 show(name, f"{size:,}", found=found)
     print()
     header("Milliseconds", *names, "Peak MB")
-    for name, workload in UNTUNED.items():  # each has thousands of parameters, or hundreds of thousands of latents
+    for name, workload in UNTUNED.items():  # errors take two E-steps for each of thousands of parameters
         show(name, found=row(workload, path, () if "series" in name else ("`errors`", "`to_arviz`")))
 
 
@@ -128,7 +128,9 @@ def beside(name, ours, theirs):
 
 
 def on_new_rows(fit, *args):
-    found = {name: lambda name=name: getattr(fit, name)(*args) for name in ("score", "posterior", "predict")}
+    found = {name: lambda name=name: getattr(fit, name)(*args) for name in ("score", "predict")}
+    # A distribution works its probabilities out when they are first read.
+    found["posterior"] = lambda: [getattr(own, "probs", None) for own in fit.posterior(*args).values()]
     return found | {"sample": fit.sample, "bic": lambda: pyro_em.Fit(fit._estimate).bic}
 
 
