@@ -122,7 +122,7 @@ def _rank(
         probes = (
             torch.randn(values.shape, dtype=values.dtype, generator=generator) * size for _ in range(packing.size + 8)
         )
-        jacobian = torch.cat([gradient_of(values * probe, free, retain_graph=True) for probe in probes])
+        jacobian = torch.cat([gradient_of(values * probe, free) for probe in probes])
     # An entry that a mask cancels has a gradient of mere rounding, which must not be scaled up to count.
     length = jacobian.norm(dim=0)
     noise = torch.cat([1e-13 * own.max().expand(len(own)) for own in length.split(packing.sizes) if len(own)])

@@ -30,11 +30,30 @@ def with_derivatives(
     return _Known.apply(free, value, lambda weight: weight[:, None] * _Known.apply(free, gradient(), times))
 
 
-def gradient_of(output: Tensor, free: Tensor, **options: Any) -> Tensor:
-    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary."""
+def gradient_of(output: Tensor, free: Tensor, create_graph: bool = False) -> Tensor:
+    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary. The graph is kept."""
     if not output.requires_grad:
         return torch.zeros_like(free)
-    return torch.autograd.grad(output.sum(), free, materialize_grads=True, **options)[0].nan_to_num(0, 0, 0)
+    options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
+    (gradient,) = torch.autograd.grad(total := output.sum(), free, **options)
+    if gradient.isnan().any():
+        _drop_undefined_slopes(total)
+        (gradient,) = torch.autograd.grad(total, free, **options)
+    return gradient.nan_to_num(0, 0, 0)
+
+
+def _drop_undefined_slopes(output: Tensor) -> None:
+    """An entry with no weight and an infinite slope gives NaN. Stop that where it arises, before it joins the sums."""
+
+    def defined(slopes: tuple, _: tuple) -> tuple:
+        return tuple(slope if slope is None else slope.masked_fill(slope.isnan(), 0) for slope in slopes)
+
+    pending, seen = [output.grad_fn], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            node.register_hook(defined)
+            pending += [earlier for earlier, _ in node.next_functions]
 
 
 def hessian_times(objective: Objective, free: Tensor, gradient: Tensor, direction: Tensor) -> Tensor:

@@ -119,6 +119,35 @@ def test_a_latent_that_sets_the_spread_reaches_the_maximum_of_its_marginal(name)
     assert fit.converged and "degenerate" not in fit.status
 
 
+SATURATING = {
+    "probit": lambda at: dist.Bernoulli(torch.special.ndtr(at)),
+    "cloglog": lambda at: dist.Bernoulli(1 - (-at.exp()).exp()),
+    "beta": lambda at: dist.Beta(8 * at.sigmoid(), 8 * (1 - at.sigmoid())),
+}
+
+
+@pytest.mark.parametrize("name", SATURATING)
+def test_a_link_that_rounds_to_its_edge_at_the_outer_nodes_has_its_maximum_and_errors(name):
+    group = torch.arange(120) % 20
+    y = SATURATING[name](0.7 * torch.randn(20)[group]).sample()
+
+    def model(y):
+        with pyro.plate("groups", 20):
+            effect = pyro.sample("effect", dist.StudentT(4.0, real("mean", 0.5), 0.5))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", SATURATING[name](effect[group]), obs=y)
+
+    def log_likelihood(mean):
+        effect = torch.linspace(-25, 25, 2001)[:, None]
+        sums = torch.zeros(2001, 20).index_add(1, group, SATURATING[name](effect).log_prob(y))
+        return (sums + dist.StudentT(4.0, mean, 0.5).log_prob(effect)).logsumexp(0).sum()
+
+    fit = pyro_em.fit(model, y, starts=1, roles={"effect": "integrate"})
+    error = torch.autograd.functional.hessian(log_likelihood, fit.params["mean"]).neg().rsqrt()
+    assert abs(torch.autograd.functional.jacobian(log_likelihood, fit.params["mean"])) < 0.01
+    assert fit.standard_errors["mean"].item() == pytest.approx(error.item(), rel=0.01)
+
+
 def test_a_frailty_under_a_fixed_prior_is_integrated_out():
     fit = pyro_em.fit(intercepts(lambda: dist.Gamma(2.0, 2.0), same), GROUP, COUNTS, starts=1)
     sizes, totals = GROUP.bincount().numpy(), GROUP.bincount(COUNTS).numpy()
