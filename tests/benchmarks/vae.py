@@ -1,17 +1,22 @@
-"""A VAE's step under `fit`, against Pyro's SVI: python tests/benchmarks/vae.py [--held-out]
+"""A VAE's step under `fit`, against Pyro's SVI: python tests/benchmarks/vae.py [--held-out | --sizes]
 
 With --held-out it compares the ELBO of unseen MNIST digits instead, which takes a few minutes.
+With --sizes it times whole fits with the default settings, on 100 to 1,000,000 rows.
 """
 
+import itertools
+import operator
 import statistics
 import sys
 import time
 from collections.abc import Callable
 
 import pyro
+import pyro.distributions as dist
 import torch
-from pyro.infer import SVI, Trace_ELBO
+from pyro.infer import SVI, Trace_ELBO, TraceEnum_ELBO
 from pyro_em.models.vae import VAE
+from torch import nn
 
 import pyro_em
 
@@ -120,5 +125,65 @@ def held_out(epochs: int = 150, seed: int = 0) -> None:
     print(f"| {curve[best]:.2f} | {ours:.2f} |")
 
 
+def mixture(x: torch.Tensor) -> None:
+    share = pyro.param("share", torch.ones(2) / 2, constraint=dist.constraints.simplex)
+    mean = pyro.param("mean", torch.tensor([[-1.0], [1.0]]))
+    with pyro.plate("rows", len(x)):
+        pyro.sample("x", dist.Normal(mean[pyro.sample("z", dist.Categorical(share))], 1.0).to_event(1), obs=x)
+
+
+def factors(x: torch.Tensor) -> None:
+    loadings = pyro.param("loadings", lambda: 0.3 * torch.randn(2, x.shape[1]))
+    noise = pyro.param("noise", torch.ones(x.shape[1]), constraint=dist.constraints.positive)
+    with pyro.plate("rows", len(x)):
+        z = pyro.sample("z", dist.Normal(torch.zeros(2), 1.0).to_event(1))
+        pyro.sample("x", dist.Normal(z @ loadings, noise).to_event(1), obs=x)
+
+
+def stock_step(model: Callable, x: torch.Tensor, latents: int, batch: int, amortized: bool, steps: int = 40) -> float:
+    """Seconds, with an encoder of the automatic guide's size or a table. No `latents` stands for two classes."""
+    width, layers = 2 * max(latents, 1), (nn.Linear(x.shape[1], 64), nn.SiLU(), nn.Linear(64, 64), nn.SiLU())
+    encoder = nn.Sequential(*layers, nn.Linear(64, width))
+
+    def guide(rows: torch.Tensor) -> None:
+        if amortized:
+            numbers = pyro.module("encoder", encoder)(x[rows])
+        else:
+            numbers = pyro.param("table", lambda: torch.zeros(len(x), width))[rows]
+        with pyro.plate("rows", len(rows)):
+            if latents:
+                pyro.sample("z", dist.Normal(numbers[:, :latents], numbers[:, latents:].exp()).to_event(1))
+            else:
+                pyro.sample("z", dist.Categorical(logits=numbers), infer={"enumerate": "parallel"})
+
+    with pyro.get_param_store().scope():
+        loss = Trace_ELBO() if latents else TraceEnum_ELBO(max_plate_nesting=1)
+        svi, times = SVI(lambda rows: model(x[rows]), guide, pyro.optim.Adam({}), loss), []
+        for _ in range(steps):
+            times.append(time.perf_counter())
+            svi.step(torch.randint(len(x), (min(batch, len(x)),)))
+    return statistics.median(map(operator.sub, times[1:], times))
+
+
+def by_size(counts: tuple[int, ...] = (100, 10_000, 1_000_000)) -> None:
+    """A step of variational EM is four updates, three of them of q; one of Pyro's is a single joint update."""
+    print("| Model | Rows | `inference` | Whole fit | Steps | A step | A step of Pyro SVI |\n" + "|---" * 7 + "|")
+    for rows, inference in itertools.product(counts, ("vae", "variational_em")):
+        torch.manual_seed(0)
+        scores = torch.randn(rows, 2) @ torch.randn(2, 20)
+        for name, model, x, latents, batch in (
+            ("Mixture", mixture, torch.randn(rows, 1) + 4.0 * torch.randint(2, (rows, 1)), 0, 1024),
+            ("Factors", factors, scores[:, :10] + torch.randn(rows, 10), 2, 1024),
+            ("20-64-4", VAE(20, 64, 4).model, torch.bernoulli(scores.sigmoid()), 4, BATCH),
+        ):
+            times = [time.perf_counter()]
+            note = lambda _, times=times: times.append(time.perf_counter())  # noqa: E731
+            pyro_em.fit(model, x, inference=inference, seed=0, progress=False, callback=note)
+            whole, step = time.perf_counter() - times[0], statistics.median(map(operator.sub, times[1:], times))
+            stock = stock_step(model, x, latents, batch, inference == "vae")
+            print(f"| {name} | {rows:,} | {inference} | {whole:.1f} s | {len(times) - 1} ", end="")
+            print(f"| {step * 1e3:.2f} ms | {stock * 1e3:.2f} ms |", flush=True)
+
+
 if __name__ == "__main__":
-    held_out() if "--held-out" in sys.argv else main()
+    held_out() if "--held-out" in sys.argv else by_size() if "--sizes" in sys.argv else main()

@@ -93,12 +93,12 @@ class Coding:
         candidates = torch.arange(total)[flagged]
         columns = _joined(coded, layout.rows, candidates).nan_to_num_(torch.nan, torch.nan, torch.nan)
         centre = columns.nanmean(0).nan_to_num()
-        deviations = (columns - centre).nan_to_num_()
+        deviations = columns.sub_(centre).nan_to_num_()
         keep = _first_of_each(deviations)
         keep[:observed] = True
         low, high = deviations.amin(0), deviations.amax(0)
         # A rare value must not become a huge input.
-        spread = torch.maximum(deviations.square().mean(0).sqrt(), (high - low) / 16)
+        spread = torch.maximum(deviations.norm(dim=0) / layout.rows**0.5, (high - low) / 16)
         fractions = (low + centre >= -1e-9) & (high + centre <= 1 + 1e-9)
         two_valued = ((deviations == low) | (deviations == high) | (deviations == 0)).all(0)
         narrow = int(keep.sum()) <= NARROW

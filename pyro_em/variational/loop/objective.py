@@ -84,8 +84,9 @@ class Elbo(Objective):
                 terms = self.pair.evaluate(self.weights.values(), batch)
                 return [self._total(terms.bound(), batch) + _or_zero(terms.log_prior())]
 
-        if id(batch) not in self._estimates:
+        if id(batch) not in self._estimates:  # it may be scored only once, so it is captured the second time
             self._estimates[id(batch)] = batch, Captured(compute, self.weights.state, self.pair.owners)
+            return float(compute()[0])
         return float(self._estimates[id(batch)][1]()[0])
 
     def _gradients(self, *rows: Tensor) -> list[Tensor]:

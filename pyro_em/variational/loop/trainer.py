@@ -90,6 +90,7 @@ class Trainer:
             table = self._optimiser(self.of_guide)
             moves = [(TableElbo(*parts), table)] * E_STEPS + moves
             aside = [] if self.kept_out is None else [(TableElbo(*parts), table, self._batches_of(self.kept_out))]
+        objectives = {move[0] for move in moves} | {move[0] for move in aside}
 
         def step(rate: float) -> bool:
             for other, optimiser, batches in aside:
@@ -98,7 +99,7 @@ class Trainer:
             taken = [self._move(objective, optimiser, rows, rate) for objective, optimiser in moves]
             after_step()
             if self.options.callback is not None:
-                for objective in [move[0] for move in moves] + [move[0] for move in aside]:
+                for objective in objectives:
                     objective.notice_changes()
             return all(taken)
 

@@ -55,10 +55,12 @@ def require_spread(pair: Pair, values: Mapping[str, Tensor], batch: Batch) -> No
     if pair.proposal.owner is None or not names:
         return
     with pair.trial():
-        first, second = (pair.run_guide(values, batch, Way(), {}, {}) for _ in range(2))
+        first = pair.run_guide(values, batch, Way(), {}, {})
+        names = [name for name in names if name in first and is_point_mass(first[name])]
+        second = pair.run_guide(values, batch, Way(), {}, {}) if names else {}
     for name in names:
         # Pyro's Gaussian guides also end in a point mass, but at a value that they drew.
-        if name in first and is_point_mass(first[name]) and torch.equal(first[name].value, second[name].value):
+        if torch.equal(first[name].value, second[name].value):
             raise IntractableError(
                 f"site {name!r} must be integrated out, but the guide gives it a single value, so its objective is no "
                 "bound on the likelihood. Use a guide with a spread, such as AutoNormal, or leave `guide` out; or, "

@@ -69,7 +69,7 @@ def collapse_warnings(setup: Setup, values: Mapping[str, Tensor]) -> list[str]:
     if not local or layout.rows < 2:
         return []
     pair, batcher = Pair(layout, setup.pair.proposal), Batcher(layout, setup.trainer.batcher.style)
-    sample = None if batcher.style is None else torch.randperm(layout.rows)[: min(chunk_size(pair), 512)]
+    sample = None if batcher.style is None else torch.randperm(layout.rows)[: min(chunk_size(pair), 256)]
     with pair.trial():
         terms = pair.evaluate(values, batcher(sample), Way(Wanted.DIMENSIONS))
     tables = {name: pair.grid.expect(factor, terms.weights).values for name, factor in terms.divergences.items()}
