@@ -323,3 +323,16 @@ def test_a_network_does_not_learn_a_few_rows_by_heart(inference):
         likelihoods = dist.Bernoulli(logits=pair.decoder(torch.randn(500, 1, 3))).log_prob(x[60:]).sum(-1)
     unseen = float(likelihoods.logsumexp(0).mean() - torch.tensor(500.0).log())
     assert fit.converged and unseen > dist.Bernoulli(x[:60].mean(0)).log_prob(x[60:]).sum(-1).mean()
+
+
+def test_variational_em_on_many_short_series():
+    def walk(y):
+        z, noise = 0.0, pyro.param("noise", torch.tensor(1.0), constraint=constraints.positive)
+        with pyro.plate("series", len(y)):
+            for t in pyro.markov(range(y.shape[1])):
+                z = pyro.sample(f"z_{t}", dist.Normal(z, 1.0))
+                pyro.sample(f"y_{t}", dist.Normal(z, noise), obs=y[:, t])
+
+    y = torch.randn(600, 4).cumsum(1) + 0.5 * torch.randn(600, 4)
+    fit = vae(walk, y, inference="variational_em", batch_size=32, max_steps=60, tol=0, starts=1)
+    assert (fit.predict()["z_3"] - y[:, 3]).abs().mean() < 0.4 * y[:, 3].abs().mean()

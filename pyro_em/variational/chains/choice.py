@@ -28,11 +28,12 @@ def whole_pair(layout: Layout, options: Options, by_turns: bool) -> WholePair | 
                 pair = SummedPair(make_plan(program, options.weights))
                 pair.require_finite_start()
                 return pair
-    elif not (program.summed or hidden or by_turns or program.tape.random) and _has_chain(program):
+    elif not (program.summed or hidden or by_turns or program.tape.random) and has_chain(program):
         with suppress(Irregular), module_mode(False, program.call.model):
             return ChainPair(program)
     return None
 
 
-def _has_chain(program: Program) -> bool:
+def has_chain(program: Program) -> bool:
+    """Whether some of the model's sites are the steps of a series."""
     return any(unit.timeline for unit in rolled(program).units)

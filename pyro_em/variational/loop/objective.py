@@ -1,7 +1,5 @@
 """The ELBO of a pair and its gradient, with Pyro's handlers out of the loop."""
 
-import copy
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,14 +10,12 @@ from torch import Tensor
 from ..elbo.batches import Batch, Batcher
 from ..elbo.grid import added
 from ..elbo.pair import Pair
-from ..elbo.splitting import chunk_size
 from ..elbo.terms import Terms, Total
 from ..guides.amortized import weight_name
 from ..replay.capture import Captured
 from .weights import Weights
 
-# A score is averaged over this many draws of a row's latents, so that its noise is small: with networks, and without.
-SCORED_DRAWS, CHEAP_DRAWS = 2000, 16_000
+# The weight of the pull towards the exact posterior.
 CORRECTION = 0.1
 TABLE = weight_name("table")
 
@@ -149,33 +145,6 @@ def gradients_of(value: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
     if not value.requires_grad:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return [slope.contiguous() for slope in torch.autograd.grad(value, leaves, materialize_grads=True)]
-
-
-class Judge:
-    """The objective on the same rows and with the same noise each time, so that small gains show."""
-
-    def __init__(self, objective: Objective, rows: Tensor | None) -> None:
-        self.objective, pair = objective, objective.pair
-        self.batches = list(objective.batcher.chunks(chunk_size(pair), rows))
-        count = pair.layout.rows if rows is None else len(rows)
-        cheap = not pair.layout.network_weights and isinstance(objective, Elbo)
-        self.draws = min(math.ceil((CHEAP_DRAWS if cheap else SCORED_DRAWS) / count), 32) if pair.sampled else 1
-        self.seed = 0
-
-    def afresh(self) -> "Judge":
-        """With other noise, since the best point was chosen to suit this noise."""
-        other = copy.copy(self)
-        other.seed = 1
-        return other
-
-    def __call__(self) -> float:
-        with self.objective.pair.trial():
-            torch.default_generator.manual_seed(self.seed)
-            try:
-                scores = [self.objective.estimate(batch) for batch in self.batches for _ in range(self.draws)]
-            except torch.linalg.LinAlgError:
-                return -math.inf
-        return sum(scores) / len(scores) if all(map(math.isfinite, scores)) else -math.inf
 
 
 def _centred(ones: Tensor) -> Tensor:

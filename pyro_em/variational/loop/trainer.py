@@ -14,7 +14,8 @@ from ..elbo.batches import Batcher, shuffled
 from ..elbo.pair import Pair
 from ..elbo.splitting import CHUNK_ENTRIES, row_entries
 from .ascent import Ascent, Schedule
-from .objective import Elbo, Imitation, Judge, Objective, TableElbo
+from .judge import Judge
+from .objective import Elbo, Imitation, Objective, TableElbo
 from .optimisers import Adam, Optimiser, PyroOptimiser
 from .pyro_loss import PyroLoss
 from .rates import LARGE_DATA, Rates

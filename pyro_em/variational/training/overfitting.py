@@ -10,7 +10,7 @@ from ...program.loading import load_program
 from ...program.sites import support_of
 from ..guides.amortized import AmortizedGuide
 from ..guides.features import WIDE
-from ..loop.objective import Judge
+from ..loop.judge import Judge
 from ..loop.trainer import Trainer
 from .setup import Setup
 

@@ -10,6 +10,7 @@ from ...method import Checkpoint, Options, Outcome
 from ...program import Program
 from ...program.modules import module_mode
 from ...progress import Progress
+from ..chains.choice import has_chain
 from ..chains.whole import WholePair
 from ..guides.amortized import AmortizedGuide
 from ..loop.ascent import Ascent, Schedule
@@ -56,7 +57,9 @@ def _start_from_vae(setup: Setup) -> bool:
         return False
     if trainer.epoch <= LONGEST_EPOCH:
         return False
-    first = train(setup.pair.program, "vae", replace(options, tol=options.tol or None, callback=None))
+    program = setup.pair.program
+    by_rows = AmortizedGuide(program.call.model) if has_chain(program) else None  # a chain's own q fits no table
+    first = train(program, "vae", replace(options, guide=by_rows, tol=options.tol or None, callback=None))
     if first.interrupted:
         raise KeyboardInterrupt
     trainer.weights.set(first.params)

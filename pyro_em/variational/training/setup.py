@@ -9,7 +9,7 @@ import torch
 from ...errors import IntractableError
 from ...method import Options
 from ...planning import make_plan
-from ...program import Program
+from ...program import Program, rolled
 from ...program.modules import Buffers, module_mode
 from ...program.separability import require_separate_rows
 from ..chains.choice import whole_pair
@@ -83,7 +83,7 @@ def set_up(program: Program, options: Options, by_turns: bool) -> Setup:
 
 
 def _layout(program: Program, options: Options) -> Layout:
-    if (weights := options.weights) is None or len(weights) == program.rows:
+    if (weights := options.weights) is None or len(weights) == program.rows or len(weights) != rolled(program).rows:
         layout = Layout(program)
         if weights is not None and layout.has_shared_latents:
             raise ValueError("a latent ties all the data into one row, so there are no rows for `weights` to weigh")
