@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..kernels.rows import IMPOSSIBLE
 
-TINY, _FAINT = 1e-300, 1e-10
+TINY, _FAINT = 1e-300, 1e-6
 
 
 def safe_log(x: Tensor) -> Tensor:
@@ -118,13 +118,11 @@ class Linear(NamedTuple):
 
     def expected(self, statistics: Totals) -> Tensor:
         """Σ w log p over all cells, for each start."""
-        total, entries = statistics.total, self.natural * statistics.total
-        result = torch.where(total == 0, 0, entries).flatten(1).sum(1)
-        if not is_impossible(result).any():
-            return result
-        # A probability that has merely rounded to 0, as a probit's does at a grid's edge, had no weight to speak of.
-        faint = is_impossible(self.natural) & (total.abs() < _FAINT)
-        return torch.where((total == 0) | faint, 0, entries).flatten(1).sum(1)
+        unused = statistics.total == 0
+        # A probability that has merely rounded to 0, as a probit's does far out, had no weight to speak of.
+        if (zero := is_impossible(self.natural)).any():
+            unused = unused | (zero & (statistics.total.abs() < _FAINT))
+        return torch.where(unused, 0, self.natural * statistics.total).flatten(1).sum(1)
 
     def take(self, shape: Sequence[int], cell: Tensor | None) -> "Linear":
         """The form at positions among cells of this shape, flattened."""

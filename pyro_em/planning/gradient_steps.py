@@ -1,6 +1,7 @@
 """Ways up that need no Hessian: for many coordinates, and for kinks. Each returns the new point and its gain."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -31,29 +32,30 @@ def with_derivatives(
 
 
 def gradient_of(output: Tensor, free: Tensor, create_graph: bool = False) -> Tensor:
-    """The gradient of a sum, with zeros where there is none, or where it overflowed at a boundary. The graph is kept."""
+    """The gradient of a sum, with zeros where there is none, or where it overflowed. The graph is kept."""
     if not output.requires_grad:
         return torch.zeros_like(free)
-    options = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
+    options: dict[str, Any] = {"retain_graph": True, "create_graph": create_graph, "materialize_grads": True}
     (gradient,) = torch.autograd.grad(total := output.sum(), free, **options)
     if gradient.isnan().any():
-        _drop_undefined_slopes(total)
-        (gradient,) = torch.autograd.grad(total, free, **options)
+        with _finite_slopes(total):
+            (gradient,) = torch.autograd.grad(total, free, **options)
     return gradient.nan_to_num(0, 0, 0)
 
 
-def _drop_undefined_slopes(output: Tensor) -> None:
-    """An entry with no weight and an infinite slope gives NaN. Stop that where it arises, before it joins the sums."""
+def _finite_slopes(output: Tensor) -> ExitStack:
+    """An infinite slope times a weight or a covariate of 0 is NaN. Stop it where it arises, before the sums."""
 
     def defined(slopes: tuple, _: tuple) -> tuple:
-        return tuple(slope if slope is None else slope.masked_fill(slope.isnan(), 0) for slope in slopes)
+        return tuple(slope if slope is None else slope.masked_fill(~slope.isfinite(), 0) for slope in slopes)
 
-    pending, seen = [output.grad_fn], set()
+    pending, seen, hooks = [output.grad_fn], set(), ExitStack()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
-            node.register_hook(defined)
+            hooks.enter_context(node.register_hook(defined))
             pending += [earlier for earlier, _ in node.next_functions]
+    return hooks
 
 
 def hessian_times(objective: Objective, free: Tensor, gradient: Tensor, direction: Tensor) -> Tensor:

@@ -133,19 +133,19 @@ def test_a_link_that_rounds_to_its_edge_at_the_outer_nodes_has_its_maximum_and_e
 
     def model(y):
         with pyro.plate("groups", 20):
-            effect = pyro.sample("effect", dist.StudentT(4.0, real("mean", 0.5), 0.5))
+            effect = pyro.sample("effect", dist.StudentT(4.0, 0.0, positive("sd", 0.5)))
         with pyro.plate("rows", len(y)):
             pyro.sample("y", SATURATING[name](effect[group]), obs=y)
 
-    def log_likelihood(mean):
-        effect = torch.linspace(-25, 25, 2001)[:, None]
+    def log_likelihood(sd):
+        effect = torch.linspace(-30, 30, 2001)[:, None]
         sums = torch.zeros(2001, 20).index_add(1, group, SATURATING[name](effect).log_prob(y))
-        return (sums + dist.StudentT(4.0, mean, 0.5).log_prob(effect)).logsumexp(0).sum()
+        return (sums + dist.StudentT(4.0, 0.0, sd).log_prob(effect)).logsumexp(0).sum()
 
-    fit = pyro_em.fit(model, y, starts=1, roles={"effect": "integrate"})
-    error = torch.autograd.functional.hessian(log_likelihood, fit.params["mean"]).neg().rsqrt()
-    assert abs(torch.autograd.functional.jacobian(log_likelihood, fit.params["mean"])) < 0.01
-    assert fit.standard_errors["mean"].item() == pytest.approx(error.item(), rel=0.01)
+    fit = pyro_em.fit(model, y, starts=1)
+    error = torch.autograd.functional.hessian(log_likelihood, fit.params["sd"]).neg().rsqrt()
+    assert abs(torch.autograd.functional.jacobian(log_likelihood, fit.params["sd"])) < 0.01
+    assert fit.standard_errors["sd"].item() == pytest.approx(error.item(), rel=0.01)
 
 
 def test_a_frailty_under_a_fixed_prior_is_integrated_out():

@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from oracle import enumerated_loss, mixture, positive, real, two_clusters
-from scipy.optimize import minimize
+from scipy.optimize import curve_fit, minimize
 from sklearn.linear_model import LogisticRegression, QuantileRegressor
 from torch.distributions import constraints
 
@@ -145,3 +145,20 @@ def test_parameters_are_counted_although_a_large_covariate_overflows_nearby():
     income = 5e4 * torch.rand(300, 1)
     counts = torch.poisson((1 + 3e-5 * income[:, 0]).exp())
     assert pyro_em.fit(regression(lambda linear: dist.Poisson(linear.exp())), income, counts).num_params == 2
+
+
+def test_doses_of_zero_give_the_least_squares_fit_and_its_errors():
+    dose = torch.tensor([0.0, 0.1, 0.3, 1.0, 3.0, 10.0]).repeat(10)
+
+    def curve(dose, half, slope):
+        return 5 / (1 + (dose / half) ** slope)
+
+    def model(dose, y):
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(curve(dose, positive("half", 3.0), positive("slope", 0.5)), 0.1), obs=y)
+
+    y = curve(dose, 0.8, 0.7) + 0.1 * torch.randn(60)
+    fit = pyro_em.fit(model, dose, y)
+    best, covariance = curve_fit(curve, dose.numpy(), y.numpy(), [1, 1], np.full(60, 0.1), absolute_sigma=True)
+    np.testing.assert_allclose(list(fit.params.values()), best, rtol=1e-4)
+    np.testing.assert_allclose(list(fit.standard_errors.values()), covariance.diagonal() ** 0.5, rtol=0.02)
