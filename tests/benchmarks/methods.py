@@ -88,7 +88,9 @@ def row(workload, path, skipped=()):
     torch.manual_seed(0)
     model, *args = workload()
     fit = quickly_fitted(model, *args)
-    return {name: "slow" if name in skipped else measured(call, fit) for name, call in calls(model, args, path).items()}
+    return {
+        name: "not run" if name in skipped else measured(call, fit) for name, call in calls(model, args, path).items()
+    }
 
 
 def show(*cells, found):
