@@ -70,30 +70,26 @@ def hessian_times(objective: Objective, free: Tensor, gradient: Tensor, directio
     free, gradient, moved = free.detach(), gradient.detach(), direction != 0
     if (lost := (~product.isfinite() & moved & (gradient != 0)).any(1, keepdim=True)).any():
         length = 1e-6 * ((free.abs() + 1) / direction.abs()).amin(1, keepdim=True)
-        beside = derivatives(objective, torch.where(lost, free + length * direction, free), second=False)[1]
+        beside = value_and_gradient(objective, torch.where(lost, free + length * direction, free))[1]
         product = torch.where(lost, (beside - gradient) / length, product)
     return product.nan_to_num(0, 0, 0)
 
 
-def derivatives(objective: Objective, free: Tensor, second: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The value, the gradient and, if asked, minus the Hessian."""
+def value_and_gradient(objective: Objective, free: Tensor) -> tuple[Tensor, Tensor]:
+    """For each start."""
     with torch.enable_grad():
-        free = free.detach().requires_grad_()
-        value = objective(free)
-        gradient = gradient_of(value, free, create_graph=second)
-        axes = torch.eye(free.shape[1] * second, dtype=free.dtype, device=free.device)
-        lines = [hessian_times(objective, free, gradient, axis.expand_as(free)) for axis in axes]
-    return value.detach(), gradient.detach(), -torch.stack(lines, 1) if second else None
+        value = objective(free := free.detach().requires_grad_())
+        return value.detach(), gradient_of(value, free)
 
 
 def by_signs(objective: Objective, free: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
     """Rprop: each coordinate has its own step, which grows while its gradient keeps its sign."""
-    first, gradient, _ = derivatives(objective, free, second=False)
+    first, gradient = value_and_gradient(objective, free)
     best, top, signs = free, first, gradient.sign()
     lengths = 0.1 / gradient.abs().clamp(min=1 / (free.abs() + 1))  # a tenth of a nat
     for _ in range(iterations):
         trial = free + signs * lengths
-        value, gradient, _ = derivatives(objective, trial, second=False)
+        value, gradient = value_and_gradient(objective, trial)
         valid, better = value.isfinite()[:, None], (value > top) & value.isfinite()
         best, top = torch.where(better[:, None], trial, best), torch.where(better, value, top)
         turn = torch.where(valid, gradient.sign() * signs, -1)
@@ -114,7 +110,7 @@ def quasi_newton(objective: Objective, free: Tensor, iterations: int, tol: float
         return free + units * torch.from_numpy(flat).view(free.shape)
 
     def loss(flat: Any) -> tuple[float, Any]:
-        value, gradient, _ = derivatives(objective, point(flat), second=False)
+        value, gradient = value_and_gradient(objective, point(flat))
         change = torch.where(before.isfinite(), value - before, 0).sum()
         # The line search needs a finite value to retreat from.
         return -float(change.nan_to_num(-1e10, -1e10, -1e10)), -(gradient * units).flatten().numpy()

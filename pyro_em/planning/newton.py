@@ -5,28 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .gradient_steps import Objective, by_signs, derivatives, quasi_newton, units_of
+from .curvature import MOST_PRODUCTS, Curvature
+from .gradient_steps import Objective, by_signs, quasi_newton, units_of
 
-MOST_FOR_NEWTON = 150  # coordinates; beyond this a Hessian costs more than it saves
 _MOST_ITERATIONS = 60
 _MOST_HALVINGS = 24
 _LONGEST_LOG_STEP = 10.0
 
 
-def _inverse(curvature: Tensor, damping: Tensor) -> Tensor:
-    """A positive stand-in for the inverse, whatever the units of the coordinates. Flat directions get no step."""
-    curvature = curvature + torch.diag_embed(damping.copysign(curvature.diagonal(0, -2, -1)))
-    diagonal = curvature.diagonal(0, -2, -1).abs()
-    scale = torch.where(diagonal > 1e-200, diagonal.rsqrt(), 0)
-    values, vectors = torch.linalg.eigh((curvature * scale[:, None] * scale[..., None]).nan_to_num(0, 0, 0))
-    vectors = vectors * scale[..., None]
-    return vectors * torch.where(values.abs() > 1e-13, 1 / values.abs(), 0)[:, None] @ vectors.mT
-
-
 class Newton:
     """Newton's method with backtracking. It keeps its Hessian from call to call, for as long as that predicts well."""
 
-    def __init__(self, logarithmic: Tensor) -> None:
+    def __init__(self, logarithmic: Tensor, curvature: Curvature) -> None:
+        self.curvature = curvature
         self.logarithmic = logarithmic  # the coordinates that have no units, where a long step is always rash
         self._inverses: dict[int, Tensor] = {}  # by lane
         self.lengths: Tensor | None = None  # of each coordinate: about the change that costs a nat
@@ -35,14 +26,17 @@ class Newton:
         self, objective: Objective, free: Tensor, thorough: bool, lanes: Sequence[int]
     ) -> tuple[Tensor, Tensor]:
         """The new point and the gain. Unless `thorough`, one step that goes as predicted is enough."""
-        if free.shape[1] > MOST_FOR_NEWTON:
+        if not self.curvature.affordable:
             return quasi_newton(objective, free, 300 if thorough else 40)
         stale = thorough or not lanes or not self._inverses.keys() >= set(lanes)
         inverse = None if stale else torch.stack([self._inverses[lane] for lane in lanes])
         gained = torch.zeros(len(free), dtype=free.dtype)
         active = torch.ones(len(free), dtype=torch.bool)
         for _ in range(_MOST_ITERATIONS if thorough else 4):
-            value, gradient, curvature = derivatives(objective, free, stale)
+            value, gradient, curvature = self.curvature.derivatives(objective, free, stale)
+            if not self.curvature.affordable:
+                free, gain = self.maximise(objective, free, thorough, lanes)
+                return free, gained + gain
             if curvature is not None:
                 inverse = self._damped_inverse(curvature, gradient, value)
                 self._inverses |= zip(lanes, inverse, strict=False)
@@ -67,7 +61,8 @@ class Newton:
     def _damped_inverse(self, curvature: Tensor, gradient: Tensor, value: Tensor) -> Tensor:
         # The second term stills a coordinate whose gradient and curvature are both mere rounding.
         damping = gradient.abs() / _LONGEST_LOG_STEP + 1e-12 * (value.abs()[:, None].nan_to_num(0, 0) + 1)
-        return _inverse(curvature, damping * self.logarithmic)
+        damping = (damping * self.logarithmic).copysign(curvature.diagonal(0, -2, -1))
+        return self.curvature.inverse(curvature + torch.diag_embed(damping))
 
     def approach(
         self, objective: Objective, free: Tensor, earlier: Tensor | None, share: float, length: float
@@ -76,8 +71,8 @@ class Newton:
 
         Many coordinates keep only a diagonal. One with a kink moves that far toward the minibatch's own maximum.
         """
-        small = free.shape[1] <= MOST_FOR_NEWTON
-        value, gradient, curvature = derivatives(objective, free, small)
+        small = free.shape[1] <= MOST_PRODUCTS
+        value, gradient, curvature = self.curvature.derivatives(objective, free, small)
         curvature = units_of(objective, free) ** -2 if curvature is None else curvature
         curvature = curvature if earlier is None else earlier.lerp(curvature, share)
         if small:

@@ -11,6 +11,7 @@ from ..families import Form, Statistics
 from ..posteriors import Cells
 from ..program import Parameter
 from ..program.sites import base_constraint
+from .curvature import Curvature
 from .newton import Newton
 from .packing import Packing
 from .sources import Params, Source
@@ -33,7 +34,7 @@ class NumericBlock:
             for item in parameters.values()
         ]
         sizes = torch.tensor(self.packing.sizes, dtype=torch.long)
-        self.newton = Newton(torch.tensor(unitless, dtype=torch.bool).repeat_interleave(sizes))
+        self.newton = Newton(torch.tensor(unitless, dtype=torch.bool).repeat_interleave(sizes), Curvature(self.packing))
 
     def forms(self, params: Params, starts: int) -> tuple[dict[Cells, Form], Tensor]:
         """The forms, and for each source how near each start is to a collapse: shape (1 + sources, starts)."""

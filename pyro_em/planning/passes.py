@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..ranks import Ranks
-from .gradient_steps import Objective, derivatives, gradient_of, hessian_times, with_derivatives
-from .newton import MOST_FOR_NEWTON
+from .curvature import MOST_PRODUCTS, Curvature
+from .gradient_steps import Objective, gradient_of, hessian_times, value_and_gradient, with_derivatives
 from .pieces import Piece
 
 Measure = Callable[[Objective, slice], Tensor]  # of one piece's function, for some starts: (starts, numbers)
@@ -26,6 +26,7 @@ class Passes:
     theta: Tensor
     ranks: Ranks
     factor: float
+    curvature: Curvature  # of the pieces. Each rank has its own, so the M-step must not share it
 
     def value(self, free: Tensor, climbing: bool) -> Tensor:
         """While `climbing`, a point beyond the floor is at minus infinity, and a Hessian is taken in one pass."""
@@ -52,11 +53,11 @@ class Passes:
         free, (starts, size) = leaf.detach(), leaf.shape
 
         def first(function: Objective, some: slice) -> Tensor:
-            value, gradient, _ = derivatives(function, free[some], second=False)
+            value, gradient = value_and_gradient(function, free[some])
             return torch.cat([value[:, None], gradient], 1)
 
         def second(function: Objective, some: slice) -> Tensor:
-            return -derivatives(function, free[some], second=True)[2].flatten(1)  # type: ignore[union-attr]
+            return -self.curvature.derivatives(function, free[some], second=True)[2].flatten(1)  # type: ignore[union-attr]
 
         @functools.cache
         def hessian() -> Tensor:
@@ -69,7 +70,7 @@ class Passes:
                     gradient = gradient_of(function(point), point, create_graph=True)
                     return hessian_times(function, point, gradient, direction[some])
 
-            if climbing and size <= MOST_FOR_NEWTON:
+            if climbing and size <= MOST_PRODUCTS:
                 return (direction[:, None] @ hessian())[:, 0]
             return self.summed(product, (starts, size), climbing)
 

@@ -13,6 +13,7 @@ from ..families.base import EMPTY
 from ..families.forms import TINY
 from ..posteriors import Cells, Posterior
 from ..ranks import Ranks
+from .curvature import Curvature
 from .numeric import NumericBlock
 from .passes import Passes
 from .pieces import Piece, added, numeric_cells, scaled
@@ -78,7 +79,9 @@ class Pooled(Plan):
                 totals, statistics = totals * self.factor, scaled(statistics, self.factor)
             self._last = theta.clone(), (totals, statistics)
         if self.by_row:
-            statistics = Deferred(statistics, Passes(self.pieces, theta, self.ranks, self.factor))
+            statistics = Deferred(
+                statistics, Passes(self.pieces, theta, self.ranks, self.factor, Curvature(self.numeric.packing))
+            )
         return totals, statistics
 
     def _local(self, theta: Tensor) -> Sums:

@@ -2,7 +2,6 @@
 
 from ..program import Program, Role, Site
 from ..program.recording import LONG_LOOP, LOOP_ADVICE
-from .newton import MOST_FOR_NEWTON
 from .plan import Part, Plan
 from .sources import Arguments, Reruns
 
@@ -83,7 +82,7 @@ def _m_step(program: Program, plan: Plan | None, name: str) -> str:
     if plan is None:
         return "by gradient, under SVI"
     if name in plan.reasons:
-        method = "Newton steps" if plan.numeric.packing.size <= MOST_FOR_NEWTON else "L-BFGS"
+        method = "Newton steps" if plan.numeric.newton.curvature.affordable else "L-BFGS"
         sources = [
             source
             for source in plan.numeric.sources

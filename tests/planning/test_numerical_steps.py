@@ -11,6 +11,8 @@ from sklearn.linear_model import LogisticRegression, QuantileRegressor
 from torch.distributions import constraints
 
 import pyro_em
+from pyro_em.planning import Packing, curvature
+from pyro_em.program import Parameter
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -162,3 +164,42 @@ def test_doses_of_zero_give_the_least_squares_fit_and_its_errors():
     best, covariance = curve_fit(curve, dose.numpy(), y.numpy(), [1, 1], np.full(60, 0.1), absolute_sigma=True)
     np.testing.assert_allclose(list(fit.params.values()), best, rtol=1e-4)
     np.testing.assert_allclose(list(fit.standard_errors.values()), covariance.diagonal() ** 0.5, rtol=0.02)
+
+
+@pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.parametrize("columns", [5, 90])
+def test_parameters_for_each_column_reach_a_stationary_point(columns, coupled):
+    def density():
+        locs = pyro.param("locs", torch.zeros(columns))
+        locs = locs + 0.4 * locs.roll(1) if coupled else locs
+        return dist.StudentT(
+            positive("df", 5.0), locs, pyro.param("scales", torch.ones(columns), constraints.positive)
+        ).to_event(1)
+
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", density(), obs=y)
+
+    y = dist.StudentT(3.0, torch.randn(columns), 2.0).sample((60,))
+    fit = pyro_em.fit(model, y)
+    leaves = {name: value.clone().requires_grad_() for name, value in fit.params.items()}
+    log_likelihood = pyro.poutine.substitute(density, leaves)().log_prob(y).sum()
+    assert fit.converged and fit.log_likelihood == pytest.approx(log_likelihood.item())
+    assert max(slope.abs().max() for slope in torch.autograd.grad(log_likelihood, [*leaves.values()])) < 0.01
+
+
+def test_a_hessian_in_blocks_takes_few_products_and_equals_the_whole_one(monkeypatch):
+    def objective(free):
+        shared, own = free[:, :2], free[:, 2:].view(len(free), 2, 50)
+        return -(own.sum(1).square() + (own - shared[..., None]).cosh().sum(1)).sum(1) - shared.square().sum(1)
+
+    shapes = {"shared": (2,), "own": (2, 50)}
+    packing = Packing({name: Parameter(name, torch.zeros(shape), constraints.real) for name, shape in shapes.items()})
+    products, times = [], curvature.hessian_times
+    monkeypatch.setattr(curvature, "hessian_times", lambda *args: products.append(1) or times(*args))
+    blocks, free = curvature.Curvature(packing), torch.randn(1, 102)
+    found = blocks.derivatives(objective, free, second=True)[2]
+    whole = -torch.autograd.functional.hessian(lambda point: objective(point[None])[0], free[0])
+    torch.testing.assert_close(found[0], whole)
+    torch.testing.assert_close(blocks.inverse(found)[0], whole.inverse())
+    assert len(products) == 5

@@ -49,7 +49,8 @@ def reweighted(plan: Plan, factors: Tensor) -> Plan:
         weights = own if part.weights is None else own * part.weights
         parts.append(replace(part, engine=part.engine.reweighted(weights), weights=weights))
     numeric = copy.copy(plan.numeric)
-    numeric.newton = Newton(numeric.newton.logarithmic)  # a curvature kept from other weights can stall the climb
+    # A Hessian kept from other weights can stall the climb.
+    numeric.newton = Newton(numeric.newton.logarithmic, numeric.newton.curvature)
     return replace(plan, parts=parts, numeric=numeric)
 
 
