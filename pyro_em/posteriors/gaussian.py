@@ -25,7 +25,7 @@ from .affine import Affine, Resolved
 from .blocks import Blocks
 from .elimination import sweep_over, with_infinity, with_infinity_
 from .gaps import inverse_root
-from .guesses import guessed, principal
+from .guesses import guessed, least_squares, principal
 from .linear_rows import LinearRows
 from .normals import Normals
 from .terms import Factor, Forms, Sums, Term
@@ -211,9 +211,10 @@ class Gaussian:
         features = [principal(term, [site.axis(plate)]) for term, site in observed]  # type: ignore[arg-type]
         lead = (starts, *[1] * len(self.scope))
         mean = guessed(features, starts, blocks.count, blocks.size).view(*lead, blocks.count, -1)
-        root = (0.1 * torch.eye(blocks.size, dtype=torch.float64)).expand(
-            *lead, 1 if blocks.aligned else blocks.count, -1, -1
-        )
+        spread = mean.new_ones(*lead, 1 if blocks.aligned else blocks.count, blocks.size)
+        if (known := least_squares(blocks, self.affine, starts)) is not None:
+            mean, spread = torch.where(known[1] > 0, known[0], mean), torch.where(known[1] > 0, known[1], spread)
+        root = torch.diag_embed(0.1 * spread)
         nothing = Factor(self.scope, self.plates, mean.new_zeros(*lead, *[1] * len(self.plates)))
         resolved = [term.without_gaps().resolve(forms) for term in self.affine]
         return Solved(resolved, mean, root, 1.0, [*(term.factor(forms) for term in self.others), nothing])

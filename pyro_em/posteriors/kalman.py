@@ -15,7 +15,7 @@ from ..program import Plate, Site, Timeline
 from .affine import Affine, Resolved
 from .blocks import integral_of
 from .elimination import with_infinity
-from .guesses import guessed, principal
+from .guesses import guessed, principal, standardised
 from .laid import Laid
 from .slots import Slots, Timed
 from .smoothed import Smoothed
@@ -170,9 +170,10 @@ class Kalman(Slots):
         """A factor in `extra` asks for guesses in the place of the posterior, to start from."""
         if extra:
             resolved = [laid.term.without_gaps().resolve(forms) for laid in self.affine]
-            mean = self._guess(len(extra[0].log_density)).numpy()
+            units = self._units()
+            mean = (self._guess(len(extra[0].log_density)) * units).numpy()
             spreads: list[Spreads] = [
-                (0.01 * torch.eye(self.size, dtype=torch.float64)[None], torch.zeros(len(self.slots), dtype=torch.long))
+                ((0.1 * units).square().diag()[None], torch.zeros(len(self.slots), dtype=torch.long))
             ]
             likelihood = torch.zeros(len(mean), len(self.ends), dtype=torch.float64)
         else:
@@ -206,6 +207,17 @@ class Kalman(Slots):
             own = [table[at] for table, at in tables]
         moments = (laid.by_entry(torch.from_numpy(part)) for part in (mean.take(dims, 2), np.stack(own)))
         return term.moments(resolved, laid.weights, *moments)
+
+    def _units(self) -> Tensor:
+        """The size of each state: that of the data where its slope is known, as a level's is, and otherwise 1."""
+        slopes = torch.zeros(self.size, dtype=torch.float64)
+        for laid, dims in self.affine.items():
+            if not laid.term.is_prior:
+                slopes[dims] = slopes[dims].maximum(standardised(laid.term)[2].abs().flatten(0, -2).amax(0))
+        for own in self.timeline.variables:
+            lags = torch.stack([self.dims[lag] for lag in own.lags])
+            slopes[lags] = slopes[lags].amax(0)
+        return torch.where(slopes > 0, 1 / slopes, 1)
 
     def _guess(self, starts: int) -> Tensor:
         observed = [laid for laid in self.affine if not laid.term.is_prior and 4 * laid.present.sum() > len(self.slots)]

@@ -278,3 +278,51 @@ def test_a_ridge_with_no_top_is_reported(monkeypatch):
     with pytest.warns(pyro_em.FitWarning, match="on a ridge"):
         fit = pyro_em.fit(model, y, starts=1, fixed="start")
     assert not fit.converged and len(fit.history) < 1000
+
+
+def growth_data(slopes):
+    """Forty subjects with five visits each: the subject, the visit and the response."""
+    days = torch.arange(5.0)
+    y = 1.5 * noise(40, 1) + slopes * days + noise(40, 5, seed=1)
+    return torch.arange(40).repeat_interleave(5), days.repeat(40), y.flatten()
+
+
+def test_growth_classes_are_found_in_any_units():
+    def model(subject, day, y):
+        level, slope = real("level", [0.0, 0.0]), real("slope", [0.0, 0.0])
+        with pyro.plate("subjects", 40):
+            kind = pyro.sample("kind", dist.Categorical(torch.ones(2)))
+            effect = pyro.sample("effect", dist.Normal(level[kind], positive("spread", 1.0)))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(effect[subject] + slope[kind[subject]] * day, positive("sd", 1.0)), obs=y)
+
+    subject, day, y = growth_data(torch.tensor([[1.0], [-1.0]]).repeat(20, 1))
+    fit = pyro_em.fit(model, subject, day, 1000 * y, seed=0)
+    assert sorted(fit.params["slope"].tolist()) == pytest.approx([-1000, 1000], abs=200)
+
+
+def test_random_slopes_may_be_on_calendar_years():
+    def model(subject, day, y):
+        covariance = pyro.param("covariance", torch.eye(2), constraints.positive_definite)
+        with pyro.plate("subjects", 40):
+            line = pyro.sample("line", dist.MultivariateNormal(real("mean", [0.0, 0.0]), covariance))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(line[subject, 0] + line[subject, 1] * day, positive("sd", 1.0)), obs=y)
+
+    subject, day, y = growth_data(noise(40, 1, seed=2))
+    plain, shifted = (pyro_em.fit(model, subject, day + first, y, seed=0) for first in (0, 2000))
+    assert shifted.converged and shifted.log_likelihood == pytest.approx(plain.log_likelihood, abs=1e-3)
+
+
+def test_the_starts_of_a_chain_have_the_units_of_the_data():
+    def model(y):
+        belief = dist.Normal(0.0, positive("first", 1.0))
+        for t in pyro.markov(range(len(y))):
+            level = pyro.sample(f"level_{t}", belief)
+            pyro.sample(f"y_{t}", dist.Normal(level, positive("sd", 1.0)), obs=y[t])
+            belief = dist.Normal(level, positive("drift", 1.0))
+
+    y = noise(30).cumsum(0) + 0.5 * noise(30, seed=1)
+    with pytest.warns(pyro_em.FitWarning, match="did not converge"):
+        fit = pyro_em.fit(model, 1e6 * y, max_steps=0, seed=0)
+    assert fit.params["drift"] > 1e5
