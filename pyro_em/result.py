@@ -113,6 +113,9 @@ class Fit:
     @cached_property
     def log_likelihood(self) -> float:
         """log p(x | θ) with all its constants: exact wherever the model allows, whatever method fitted it."""
+        with self._estimate.on(()), torch.no_grad():
+            if (plan := self._estimate.plan) is not None and plan.all_in_kernel:  # its sum needs no room for the rows
+                return float(plan.expect(plan.encode(self._estimate.params)).log_likelihood)
         return float(self.score())
 
     @cached_property

@@ -1,7 +1,9 @@
 """Blocks of cells with a closed-form M-step. The fit iterates on their tables, not on the parameters."""
 
 import math
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -54,12 +56,19 @@ class ClosedBlock:
         }
         self.cells.constant = not any(link.runs for link in self.links.values())
         self.sizes = [math.prod(link.shape) for link in self.links.values()]
-        alternate = self._location_depends_on_scale()
-        self.units: Tables = {}
+        self._pool, self._alternate = pool, self._location_depends_on_scale()
         if self.family.has_floor:
-            spread, self.cells.floor = self._scales(pool)
-            self.units = self.family.units(spread, self._responses)
-        self.layout = Layout({name: link.tie for name, link in self.links.items()}, self.cells.floor, alternate)
+            block = weakref.proxy(self)  # a cycle would keep the data alive until the collector came
+            self.cells.find_floor = lambda: block._scales[1]
+
+    @cached_property
+    def units(self) -> Tables:
+        """See `Family.units`."""
+        return self.family.units(self._scales[0], self._responses) if self.family.has_floor else {}
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout({name: link.tie for name, link in self.links.items()}, self.cells.floor, self._alternate)
 
     def _location_depends_on_scale(self) -> bool:
         if not self.family.quadratic:
@@ -77,7 +86,8 @@ class ClosedBlock:
                 raise Unsuitable(f"{name!r} is a mean that is tied in part, or across different covariances", name)
         return bool(scale.runs) and (mixed or location.tie.prior is not None)
 
-    def _scales(self, pool: Pool) -> tuple[Tensor, Tensor]:
+    @cached_property
+    def _scales(self) -> tuple[Tensor, Tensor]:
         """The data's spread and the floor, each of shape (cells, columns)."""
         size, width = self.cells.size, self.cells.width
         alike: dict[tuple, list] = {}  # the sites of a sequential plate are one column between them
@@ -103,7 +113,7 @@ class ClosedBlock:
             shared = distinct(row_keys(scale.ids.view(size, -1)))[1][:, None].expand(size, width)
             floor = floor.scatter_reduce(0, shared, floor, "amin", include_self=False).gather(0, shared)
         if self.family.quadratic:  # a floor above the start would make the first step fall
-            start = scale.table({name: item.value[None] for name, item in pool.parameters.items()}, 1)[0]
+            start = scale.table({name: item.value[None] for name, item in self._pool.parameters.items()}, 1)[0]
             start = start.diagonal(0, -2, -1) if scale.matrix else start[:, None]
             floor[:, own] = torch.where((start > 0) & (start < floor[:, own] * (1 - 1e-6)), start * 1e-3, floor[:, own])
         return spread, floor
@@ -121,7 +131,7 @@ class ClosedBlock:
 
     def estimate(self, statistics: Statistics, tables: Tables) -> Tables:
         """The M-step."""
-        return tables if self.cells.constant else self.family.estimate(statistics, tables, self.layout)
+        return tables if self.cells.constant else self.family.estimate(statistics, tables, self._layout)
 
     def sharpness(self, tables: Tables, form: Form) -> Tensor | None:
         """For each cell whose spread is fitted, a number that is 1 at the floor: shape (starts, cells)."""

@@ -6,6 +6,7 @@ Each class serves all the terms that draw on one set of cells. Their entries in 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -162,11 +163,14 @@ class Squares(Features):
         self.second = space.add_features(self.columns[:, self.left], self.columns[:, self.right])
         self.gaps = space.add_columns(self.items) if any(term.present is not None for term in terms) else None
         self.count = slice(1) if self.gaps is None else space.add_features(self.gaps)
-        # Where the floor is high, a scatter that rounding has swallowed lies below it anyway.
-        floor = 0.0 if cells.floor is None else cells.floor.reshape(-1, width).amin(0).numpy()
-        self.can_sharpen = floor**2 * SHARPEST < self.variance
         self.sharp: dict[tuple[int, int], Quadratic] = {}  # the states left out of the last natural parameters
         self.worst = 0.0  # the largest loss of digits among the others
+
+    @cached_property
+    def can_sharpen(self) -> np.ndarray:
+        """Where the floor is high, a scatter that rounding has swallowed lies below it anyway."""
+        floor = 0.0 if self.cells.floor is None else self.cells.floor.reshape(-1, self.cells.width).amin(0).numpy()
+        return floor**2 * SHARPEST < self.variance
 
     def fill(self, design: Design) -> None:
         for term, first in zip(self.terms, self.firsts, strict=True):
@@ -233,13 +237,14 @@ def _gram(root: np.ndarray) -> np.ndarray:
 
 
 def _centre(term: Items) -> tuple[Tensor, Tensor]:
-    """Roughly, the mean and the variance of each column."""
+    """Roughly, the mean and the variance of each column. Starting from a value leaves a constant one at exactly 0."""
     step = math.ceil(len(term.values) / 4096)
     values = term.values[::step]
-    weights = values.new_ones(()).expand(values.shape[:2]) if term.present is None else term.present[::step]
-    weights = weights[..., None].to(values.dtype)
+    if term.present is None:
+        offsets = values - values[0]
+        return values[0] + (mean := offsets.mean(0)), offsets.sub_(mean).square_().mean(0)
+    weights = term.present[::step, :, None].to(values.dtype)
     weights = weights / weights.sum(0).clamp(min=1)
-    # Starting from a value of the data leaves a constant column at exactly 0.
     anchor = values.take_along_dim(weights.argmax(0, keepdim=True), 0)
     centre = anchor[0] + ((values - anchor) * weights).sum(0)
     return centre, ((values - centre).square() * weights).sum(0)

@@ -1,7 +1,7 @@
 """One site's part in the E-step: from a form to log-densities, and from posterior weights to statistics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -23,12 +23,17 @@ class Cells:
     shape: tuple[int, ...]
     width: int  # of T(x)
     quadratic: bool = False
-    floor: Tensor | None = None  # (*shape, width): the least deviation that the fit allows
+    find_floor: Callable[[], Tensor] | None = None
     constant: bool = False  # nothing in them is fitted, so a term may leave their statistics empty
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def floor(self) -> Tensor | None:
+        """The least deviation that the fit allows, of shape (*shape, width). Only a fit needs it."""
+        return None if self.find_floor is None else self.find_floor()
 
     def nothing(self, starts: int) -> "Part":
         """The moments of no rows."""
