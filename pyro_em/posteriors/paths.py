@@ -37,10 +37,11 @@ class Paths:
 
     def _logs(self, shares: Tensor) -> dict[Variable, Tensor]:
         """From the probabilities of the joint states, along the last dimension, to each latent's logarithms."""
-        if len(self.states.now) == 1:
-            return {self.timeline.variables[0]: shares.log_()}
-        choices = {own: torch.nn.functional.one_hot(self._digits(own)).double() for own in self.timeline.variables}
-        return {variable: (shares @ choice).log_() for variable, choice in choices.items()}
+        found = dict.fromkeys(self.timeline.variables, shares)
+        if len(self.states.now) > 1:
+            found = {own: shares @ torch.nn.functional.one_hot(self._digits(own)).double() for own in found}
+        # The division makes a certain state's probability exactly 1.
+        return {variable: own.div_(own.sum(-1, keepdim=True)).log_() for variable, own in found.items()}
 
     def _smoothed(self) -> dict[Variable, Tensor]:
         return self._logs(

@@ -7,7 +7,7 @@ from pyro.infer import SVI, TraceEnum_ELBO, config_enumerate
 from timing import header, line, medians, ms
 
 import pyro_em
-from pyro_em.planning import gradient_steps, sources
+from pyro_em.planning import curvature, sources
 
 
 def students(x):
@@ -31,8 +31,8 @@ def nested(x):
 
 
 def passes_in(step):
-    """Each evaluation of the rows' density counts as a pass, and so does each line of a Hessian."""
-    count, originals = [0], (sources.Density.forms, gradient_steps.hessian_times)
+    """Each evaluation of the rows' density counts as a pass, and so does each product with a Hessian."""
+    count, originals = [0], (sources.Density.forms, curvature.hessian_times)
 
     def counted(function):
         def call(*args, **options):
@@ -41,9 +41,9 @@ def passes_in(step):
 
         return call
 
-    sources.Density.forms, gradient_steps.hessian_times = map(counted, originals)
+    sources.Density.forms, curvature.hessian_times = map(counted, originals)
     step()
-    sources.Density.forms, gradient_steps.hessian_times = originals
+    sources.Density.forms, curvature.hessian_times = originals
     return count[0]
 
 
