@@ -17,6 +17,7 @@ from ..program import inputs_of
 from ..program.sites import base_constraint
 
 _NUDGE, _STUCK = 0.1, 0.9  # of a logarithm; and how much of that an EM step leaves, if it is stuck
+_ADRIFT = 1e-3  # the share of a nudge that an EM step takes back, below which the loop may not see the slope
 _SHIFTS = -2.0, 1.0, 2.5, 5.0, 9.0, 14.0, 20.0
 _SQUASHED = 4.0  # an unconstrained value at which something bounded has lost its slope
 _ITERATIONS, _CRAWL = 300, 0.1  # a leap that gains fewer nats is a crawl, or four if it took them all
@@ -79,13 +80,21 @@ class Direct:
         value = value - found.rounding  # which grows as a variance vanishes, and must not pass for a gain
         return with_derivatives(step, value, lambda: self.gradient(free, found.statistics) * self.sizes, times)
 
+    def _left_of(self, nudge: Tensor) -> Tensor:
+        """The share of each coordinate's nudge that an EM step leaves."""
+        theta = self._theta(torch.cat([self.free, self.free + nudge]))
+        after = self.plan.maximise(theta, self.plan.expect(theta).statistics, thorough=False)[0]
+        return self.packing.pack(self.plan.decode(after), 2).diff(dim=0)[0] / nudge
+
+    def _adrift(self) -> bool:
+        """Whether the latents absorb a move of some other coordinate, as precise groups' effects do one of the mean."""
+        return bool(((self._left_of(1e-3 * self.sizes * ~self.logarithmic) - 1).abs() < _ADRIFT).any())
+
     def stuck(self) -> Tensor:
         """The logarithms that an EM step does not bring back when they are moved."""
         if not self.logarithmic.any():
             return torch.arange(0)
-        theta = self._theta(torch.cat([self.free, self.free + _NUDGE * self.logarithmic]))
-        after = self.plan.maximise(theta, self.plan.expect(theta).statistics, thorough=False)[0]
-        left = self.packing.pack(self.plan.decode(after), 2).diff(dim=0)[0] / _NUDGE
+        left = self._left_of(_NUDGE * self.logarithmic)
         order = left.masked_fill(~self.logarithmic | ~(left > _STUCK), 0).sort(descending=True)
         return order.indices[order.values > 0][:_MOST_PROBED]
 
@@ -99,7 +108,7 @@ class Direct:
         """A θ that gains more than `tol`, or None. Unless `always`, one is sought only if something is stuck."""
         places, start = self.stuck(), self.free
         squashed = self.bounded & (self.free.abs() > _SQUASHED)
-        if not len(places) and not always and not squashed.any():
+        if not len(places) and not always and not squashed.any() and not self._adrift():
             return None
         if len(places):
             gains, best = self.probed(places).max(1)

@@ -217,6 +217,19 @@ def test_a_motion_model_keeps_valid_covariances():
         assert torch.linalg.eigvalsh(covariance).min() > 0
 
 
+def test_the_mean_of_precise_groups_is_not_left_behind():
+    def model(group, y):
+        with pyro.plate("groups", 12):
+            effect = pyro.sample("effect", dist.Normal(0.0, positive("spread", 1e4)))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(real("mean", 0.0) + effect[group], positive("sd", 1.0)), obs=y)
+
+    group, levels = torch.arange(12).repeat(20), 1e4 * noise(12)
+    levels += 500 - levels.mean()
+    fit = pyro_em.fit(model, group, levels[group] + noise(240, seed=1), starts=1)
+    assert fit.converged and fit.params["mean"].item() == pytest.approx(500, abs=10)
+
+
 def test_a_switching_state_space_model_is_refused():
     def model(y):
         regime, level = 0, torch.zeros(())
