@@ -15,6 +15,7 @@ from ..program import Parameter, Program
 from ..program.sites import REACHES, base_constraint
 from .closed import ClosedBlock
 from .gradient_steps import gradient_of
+from .independence import agree
 from .packing import Packing
 from .plan import Plan
 from .sources import Density
@@ -26,7 +27,7 @@ _LOG_OF_NOTHING = -690.0  # an impossible state's logit is written as -700
 
 def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
     """Closed blocks are counted from their ties; the other parameters by the rank of the log-densities' Jacobian."""
-    forbidden = _forbidden(plan.program, fitted)
+    forbidden = _forbidden(plan.program, fitted, plan)
     if plan.has_integrals:
         every = _Allowed(plan.program.free, forbidden)
         return count_spanned(plan, fitted, every, every.nominal)
@@ -54,25 +55,39 @@ def count_free(plan: Plan, fitted: Mapping[str, Tensor]) -> int:
 
 def count_nominal(program: Program, fitted: Mapping[str, Tensor]) -> int:
     """The dimensions of the free parameters' constraints, for a model with no exact plan."""
-    return _Allowed(program.free, _forbidden(program, fitted)).nominal
+    return _Allowed(program.free, _forbidden(program, fitted, None)).nominal
 
 
-def _forbidden(program: Program, fitted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _forbidden(program: Program, fitted: Mapping[str, Tensor], plan: Plan | None) -> dict[str, Tensor]:
     """Flags for the probabilities that the model starts at 0, and that the fit left there.
 
     The model is read again without `init=`, whose zeros may be an earlier fit's estimates.
     """
 
     def zeros(name: str, value: Tensor) -> Tensor:
-        simplex = base_constraint(program.free[name].constraint) is constraints.simplex
-        return (value.log() if simplex else value) < _LOG_OF_NOTHING
+        return (value.log() if _is_simplex(program.free[name]) else value) < _LOG_OF_NOTHING
+
+    def are_logarithms(name: str, flags: Tensor) -> bool:
+        """A mean may be as far below 0, but lowering that changes the likelihood."""
+        if plan is None:
+            return bool(program.free[name].value[flags].isinf().all())
+        lower = fitted[name].where(~flags, 1.5 * fitted[name])
+        return agree(plan.pointwise(fitted), plan.pointwise({**fitted, name: lower}))
 
     found = {name: zeros(name, item.value) & zeros(name, fitted[name]) for name, item in program.free.items()}
-    found = {name: flags for name, flags in found.items() if flags.any()}
+    found = {
+        name: flags
+        for name, flags in found.items()
+        if flags.any() and (_is_simplex(program.free[name]) or are_logarithms(name, flags))
+    }
     with suppress(ValueError), pyro.get_param_store().scope():  # a parameter may have no value but that in `init=`
         own = Program(program.call, replace(program.reading, parameters={})).parameters if found else {}
         found = {name: flags & zeros(name, own[name].value) for name, flags in found.items()}
     return found
+
+
+def _is_simplex(parameter: Parameter) -> bool:
+    return base_constraint(parameter.constraint) is constraints.simplex
 
 
 class _Allowed(Packing):
@@ -81,9 +96,7 @@ class _Allowed(Packing):
     def __init__(self, parameters: Mapping[str, Parameter], forbidden: Mapping[str, Tensor]) -> None:
         super().__init__(parameters)
         self.forbidden = {name: flags for name, flags in forbidden.items() if name in parameters}
-        self.simplexes = {
-            name for name in self.forbidden if base_constraint(parameters[name].constraint) is constraints.simplex
-        }
+        self.simplexes = {name for name in self.forbidden if _is_simplex(parameters[name])}
         self.nominal = sum(map(_nominal, parameters.values())) - sum(int(own.sum()) for own in self.forbidden.values())
 
     def unpack(self, free: Tensor) -> dict[str, Tensor]:

@@ -187,3 +187,12 @@ def test_forbidden_moves_are_no_parameters_but_estimates_of_zero_are():
     assert [each.log_likelihood for each in fits] == pytest.approx([fits[0].log_likelihood] * 4, abs=1e-3)
     free = lambda: pyro.param("moves", torch.ones(3, 3) / 3, constraints.simplex)  # noqa: E731
     assert fit(forwards, y, free, init=fits[0], starts=1).num_params == 6 + 3
+
+
+def test_a_mean_as_low_as_the_logit_of_a_forbidden_move_is_a_parameter():
+    def depths(x):
+        mean = pyro.param("mean", torch.tensor(-1000.0))
+        with pyro.plate("rows", len(x)):
+            pyro.sample("x", dist.Normal(mean, 1.0), obs=x)
+
+    assert fit(depths, np.linspace(-1003, -1001, 20)).num_params == 1
