@@ -6,13 +6,16 @@ import torch
 from torch import Tensor
 
 _CHUNK = 2**17  # entries that are mapped at a time, so that they stay in cache
+_CANDIDATES = 32  # rows, among which a typical one is sought
 
 
 class LinearRows:
-    """`probes` are the first row of the blocks side by side, and that row with a step along each column."""
+    """`probes` are a typical row of the blocks side by side, and that row with a step along each column."""
 
     def __init__(self, blocks: Sequence[Tensor]) -> None:
-        self.blocks, self.origin = blocks, torch.cat([block[0] for block in blocks])
+        # An outlier as the origin would cost every other row its digits.
+        some = torch.cat([block[:: max(len(block) // _CANDIDATES, 1)] for block in blocks], 1)
+        self.blocks, self.origin = blocks, some[(some - some.median(0).values).abs().sum(1).argmin()]
         # The function is exactly affine, so a step as long as any in the data loses the fewest digits.
         self.step = max(float(end.abs()) for block in blocks for end in block.aminmax()) or 1.0
         self.probes = self.origin + self.step * torch.eye(len(self.origin) + 1, dtype=torch.float64)[:, 1:]

@@ -182,6 +182,8 @@ def test_many_rows_of_factors_far_from_the_origin_have_their_closed_forms():
     assert torch.allclose(fit.posterior()["z"].mean, means, 0, 1e-7) and torch.allclose(
         fit.predict()["z"], means, 0, 1e-7
     )
+    with_outlier = (centred + 1e6).index_fill(0, torch.tensor(0), 1e12)
+    assert torch.allclose(fit.score(with_outlier, 1e6, pointwise=True)[1:], marginal.log_prob(centred[1:]), 0, 1e-7)
 
 
 @pytest.mark.filterwarnings("ignore:the fit did not converge")
