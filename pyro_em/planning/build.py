@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..errors import IntractableError
 from ..program import Program, Role, Site, Unit, rolled
-from ..program.roles import FRAILTY, PICKED
+from ..program.roles import advice_on_modes
 from .assembly import from_densities, from_families, from_reruns
 from .check import disagreement
 from .integrals import nonlinearity
@@ -33,13 +33,9 @@ def make_plan(program: Program, weights: Tensor | None = None, general: bool = F
         try:
             return _with_integrals(program, view, weights, general, grid)
         except IntractableError as error:
-            picked = {name: "mode" for name, reason in program.reasons.items() if reason in (PICKED, FRAILTY)}
-            if not picked or "roles=" in str(error):
+            if not (advice := advice_on_modes(program)) or "roles=" in str(error):
                 raise
-            raise IntractableError(
-                f"{error} Or, if {' and '.join(map(repr, picked))} holds parameters with a prior and not random "
-                f"effects, pass roles={picked}."
-            ) from None
+            raise IntractableError(f"{error}{advice}") from None
     require_listable(program)
     if view is not program:
         with suppress(IntractableError):  # a loop is then taken as it is written

@@ -15,6 +15,7 @@ from ..posteriors.elimination import Tables
 from ..posteriors.nodes import Grid, Nodes
 from ..program import MOST_STATES, Program, Role, Site, record
 from ..program.grids import MOST_DIMENSIONS, count_nodes, dimensions, regrouped
+from ..program.roles import advice_on_modes
 from .drafts import padded
 from .plan import Plan
 
@@ -89,7 +90,7 @@ class Ladder:
         raise IntractableError(
             f"site {next(iter(self.sizes))!r} has no Gaussian posterior, since {self.reason}, and the finest grid "
             f"within the limits leaves an error of {error}: the posterior is too narrow, or the data too large. "
-            'Use inference="vae".'
+            f'Use inference="vae".{advice_on_modes(self.program)}'
         )
 
 

@@ -61,6 +61,13 @@ def reasons_to_integrate(program: Program) -> dict[str, str]:
     return _frailties(latents, picked, products, reasons.keys()) | reasons
 
 
+def advice_on_modes(program: Program) -> str:
+    """A sentence to end a refusal with, if some integrated latents could be maximised instead."""
+    picked = {name: "mode" for name, reason in program.reasons.items() if reason in (PICKED, FRAILTY)}
+    names = " and ".join(map(repr, picked))
+    return f" Or, if {names} holds parameters with a prior and not random effects, pass roles={picked}." * bool(picked)
+
+
 def _frailties(
     latents: Mapping[str, Site], picked: Mapping[str, list[Tensor]], products: Products, integrated: Set[str]
 ) -> dict[str, str]:

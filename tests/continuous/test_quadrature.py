@@ -195,6 +195,14 @@ def test_a_posterior_that_no_grid_resolves_is_refused():
         )
 
 
+def test_a_frailty_that_no_grid_resolves_is_offered_its_mode():
+    model = intercepts(lambda: dist.Gamma(2.0, 2.0), same)
+    with pytest.raises(pyro_em.IntractableError, match=r"too narrow.*roles=\{'effect': 'mode'\}"):
+        pyro_em.fit(
+            model, torch.arange(4).repeat(2), torch.arange(1.0, 5).repeat(2) * 1e9, init={"rate": 2e9}, max_steps=0
+        )
+
+
 def test_two_latents_a_class_and_a_network():
     layer = torch.nn.Linear(2, 3)
 
