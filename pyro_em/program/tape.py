@@ -197,7 +197,9 @@ class Tape(Casting):
             return None
         cores = {id(target): target.dim() - lead}
         if isinstance(value, Tensor):
-            value = self._broadcast(value, value.expand(target[index].shape))
+            if value.dim() > len(shape := target[index].shape):  # torch drops its first dimensions of size 1
+                return None
+            value = self._broadcast(value, value.expand(shape))
             cores[id(value)] = value.dim() - lead
         result, node = self._run_small("assign", _assigned, (target, index, value), {}, cores)
         return self.bind(result.expand(target.shape), node)
@@ -248,5 +250,6 @@ def _reshaped(node: Node, shape: Sequence[int]) -> Node:
 def _assigned(target: Tensor, index: Any, value: Any) -> Tensor:
     """`target[index] = value` as a new tensor, in a form that `vmap` takes."""
     places = torch.arange(target.numel()).reshape(target.shape)[index]
-    value = torch.as_tensor(value).to(target.dtype).expand(places.shape)
+    value = torch.as_tensor(value).to(target.dtype)
+    value = value.expand(*[1] * (value.dim() - places.dim()), *places.shape)
     return target.flatten().index_put((places.flatten(),), value.flatten()).reshape(target.shape)

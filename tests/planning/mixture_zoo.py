@@ -54,7 +54,7 @@ def filled_by_columns(z):
 
 def filled_over_data(z):
     logits = torch.eye(3)[torch.arange(len(z)) % 3]
-    logits[:, 0] = locs()[z]
+    logits[:, 0], logits[:, 2] = locs()[z], sds()[z][None]  # torch drops a first dimension of size 1
     return dist.Categorical(logits=logits)
 
 
