@@ -1,5 +1,6 @@
 """Plans that integrate continuous latents over a grid, and check the grid against a finer one."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -13,7 +14,7 @@ from ..errors import IntractableError
 from ..posteriors import Posterior
 from ..posteriors.elimination import Tables
 from ..posteriors.nodes import Grid, Nodes
-from ..program import MOST_STATES, Program, Role, Site, record
+from ..program import MOST_STATES, Program, Role, Site, ancestors, inputs_of, record
 from ..program.grids import MOST_DIMENSIONS, count_nodes, dimensions, regrouped
 from ..program.roles import advice_on_modes
 from .drafts import padded
@@ -22,6 +23,7 @@ from .plan import Plan
 MOST_ENTRIES = 2**26  # of the data's entries times the nodes
 _FEW_NODES = 1500
 _FINEST = 14
+_EXPONENTIALS = "exp", "expm1", "exp2", "rpow", "sinh", "cosh"
 
 
 def _aim(rows: float) -> float:
@@ -56,9 +58,16 @@ class Ladder:
                 return False
         return level <= _FINEST and max(counts.values()) < 0.9 * MOST_STATES
 
+    @cached_property
+    def _exponents(self) -> frozenset[str]:
+        nodes = ancestors(value for site in self.program.sites for value in self.program.arguments(site).values())
+        exponents = (node.args[1:] if node.name == "pow" else [node] * (node.name in _EXPONENTIALS) for node in nodes)
+        return inputs_of(*itertools.chain(*exponents))
+
     def plan(self, level: int) -> "Quadrature":
         if level not in self.plans:
-            gridded = record(self.program.call, replace(self.program.reading, grids=dict.fromkeys(self.sizes, level)))
+            reading = replace(self.program.reading, grids=dict.fromkeys(self.sizes, level), exponents=self._exponents)
+            gridded = record(self.program.call, reading)
             inner = self.make(gridded, self.weights)
             shared: dict[str, Any] = {each.name: getattr(inner, each.name) for each in fields(Plan)}
             shared["program"] = self.program

@@ -56,10 +56,10 @@ def nodes(level: int, size: int) -> tuple[Tensor, float]:
         return grid[grid.norm(dim=1) <= radius], size * math.log(spacing)
 
 
-def on_grid(site: Site, level: int) -> tuple[Tensor, Tensor, Tensor]:
+def on_grid(site: Site, level: int, held: bool) -> tuple[Tensor, Tensor, Tensor]:
     """At each node, along a first dimension: the latent's value, its log-probability, and the log-volume of its cell.
 
-    The last two have the site's batch shape, or 1 where they do not vary.
+    The last two have the site's batch shape, or 1 where they do not vary. `held` keeps a heavy tail short.
     """
     rank = len(site.distribution.batch_shape)
 
@@ -73,7 +73,7 @@ def on_grid(site: Site, level: int) -> tuple[Tensor, Tensor, Tensor]:
     )
     shape = free_shape(td.biject_to(support_of(prior)), own)
     standard = (volume - 0.5 * (noise.square() + math.log(2 * math.pi)).sum(1)).view(-1, *[1] * batch)
-    value, weight = _from_noise(prior, noise.view(-1, *[1] * batch, *shape))
+    value, weight = _from_noise(prior, noise.view(-1, *[1] * batch, *shape), held)
 
     def summed(entries: Tensor) -> Tensor:
         entries = entries.expand(*entries.shape[: 1 + batch], *own[: site.event_rank])
@@ -88,17 +88,19 @@ def _tril(prior: Any) -> Tensor:
     return prior._unbroadcasted_scale_tril if isinstance(prior, td.MultivariateNormal) else prior.scale_tril
 
 
-def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
+def _from_noise(prior: Any, noise: Tensor, held: bool) -> tuple[Tensor, Tensor | None]:
     """Values that cover the prior; and the log-density that it gives the noise, unless that is standard normal."""
     if isinstance(prior, td.Normal):
         return prior.loc + prior.scale * noise, None
     if isinstance(prior, JOINT_NORMALS):
         return prior.loc + (_tril(prior) * noise[..., None, :]).sum(-1), None
+    if isinstance(prior, td.Gumbel):  # its own uniform base would round to 1, and cut the long tail off
+        return prior.loc - prior.scale * (-torch.special.log_ndtr(noise)).log(), None
     if isinstance(prior, td.Independent):
-        value, weight = _from_noise(prior.base_dist, noise)
+        value, weight = _from_noise(prior.base_dist, noise, held)
         return value, None if weight is None else weight.flatten(-prior.reinterpreted_batch_ndims).sum(-1)
     if isinstance(prior, td.TransformedDistribution) and all(step.bijective for step in prior.transforms):
-        value, weight = _from_noise(prior.base_dist, noise)
+        value, weight = _from_noise(prior.base_dist, noise, held)
         for step in prior.transforms:
             value = step(value.clamp(-_FAR, _FAR) if isinstance(step, td.ExpTransform) else value)
         return value, weight
@@ -110,7 +112,7 @@ def _from_noise(prior: Any, noise: Tensor) -> tuple[Tensor, Tensor | None]:
     steps, stretch = noise.sinh(), (width * noise.cosh()).log()
     if transform == td.identity_transform:
         # Far out an exponential of the value would overflow, so the value is held. A finer grid holds it further out.
-        reach = noise.abs().max() * (15 * width).clamp(min=25)
+        reach = noise.abs().max() * (15 * width).clamp(min=25 if held else math.inf)
         stretch = stretch.sum(-1) if prior.event_shape else stretch
         return centre + (width * steps).clamp(-reach, reach), prior.log_prob(centre + width * steps) + stretch
     # Beyond these bounds a value is as good as on the support's edge. It is held there, and its weight goes on falling.

@@ -53,6 +53,7 @@ class Reading:
     padded: frozenset[str] = frozenset()  # observed sites with values under their mask that cannot be scored
     schema: Mapping[str, Columns] = field(default_factory=dict)  # of the pandas arguments
     grids: Mapping[str, int] = field(default_factory=dict)  # continuous latents to put on a grid, with its level
+    exponents: frozenset[str] = frozenset()  # inputs of an exponential, which would overflow at a grid's far nodes
     whole: frozenset[str] = frozenset()  # continuous latents whose places the model mixes, as `z.cumsum(0)` does
     gappy: frozenset[str] | None = None  # observed sites with NaN; None to look
 
@@ -199,7 +200,8 @@ class Run(Messenger):
     def _draw_on_grid(self, site: Site, level: int) -> Tensor:
         """Make the site a choice among nodes, and give the model the chosen one's value."""
         site.event_rank, site.plates = (own := regrouped(site)).event_rank, own.plates
-        (values, logits, volumes), noise = on_grid(site, level), nodes(level, dimensions(site))[0]
+        values, logits, volumes = on_grid(site, level, held=site.name in self.reading.exponents)
+        noise = nodes(level, dimensions(site))[0]
         batch, event = len(site.shape) - site.event_rank, values.dim() - volumes.dim()
         site.distribution = pyro.distributions.Categorical(logits=logits.movedim(0, -1))
         site.shape, site.scale, site.mask = site.shape[:batch], for_batch(site.scale, site.event_rank), None

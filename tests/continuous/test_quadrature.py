@@ -203,6 +203,23 @@ def test_a_frailty_that_no_grid_resolves_is_offered_its_mode():
         )
 
 
+@pytest.mark.parametrize(
+    ("prior", "theirs", "noise", "far"),
+    [
+        (lambda: dist.StudentT(3.0, 0.0, 1.0), stats.t(3), 30.0, 400.0),
+        (lambda: dist.Gumbel(0.0, 1.0), stats.gumbel_r, 1.0, 25.0),
+    ],
+)
+def test_a_row_far_out_in_a_long_tail_is_reached(prior, theirs, noise, far):
+    def model(y):
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(pyro.sample("u", prior()), positive("noise", noise)), obs=y)
+
+    y, u = np.array([0.0, far]), np.linspace(-far, 2 * far, 20_001)
+    expected = np.log(integrate.trapezoid(theirs.pdf(u) * stats.norm(u, noise).pdf(y[:, None]), u))
+    assert at_start(model, y).log_likelihood == pytest.approx(expected.sum(), abs=1e-3)
+
+
 def test_two_latents_a_class_and_a_network():
     layer = torch.nn.Linear(2, 3)
 
