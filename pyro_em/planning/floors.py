@@ -102,6 +102,8 @@ def statistics_sample(
     values = torch.cat([sample[0][rows] for sample in samples], -1)
     if term.integrals:
         sizes = torch.cat([slope.square().sum(-1).reshape(-1, slope.shape[-2]).mean(0) for slope in term.slopes]).sqrt()
+        if not term.is_prior:  # observations have units of their own, which may be far below 1
+            sizes[-term.columns.shape[-1] :] = 0
         values = values + sizes * torch.randn(
             values.shape, dtype=values.dtype, generator=torch.Generator().manual_seed(0)
         )

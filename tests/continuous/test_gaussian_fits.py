@@ -339,3 +339,18 @@ def test_the_starts_of_a_chain_have_the_units_of_the_data():
     with pytest.warns(pyro_em.FitWarning, match="did not converge"):
         fit = pyro_em.fit(model, 1e6 * y, max_steps=0, seed=0)
     assert fit.params["drift"] > 1e5
+
+
+def two_effects(subject, day, y):
+    with pyro.plate("subjects", 40):
+        level = pyro.sample("level", dist.Normal(0.0, positive("levels", 1.0)))
+    with pyro.plate("days", 5):
+        weather = pyro.sample("weather", dist.Normal(0.0, positive("weathers", 1.0)))
+    with pyro.plate("rows", len(y)):
+        pyro.sample("y", dist.Normal(real("mean", 0.0) + level[subject] + weather[day], positive("sd", 1.0)), obs=y)
+
+
+def test_small_units_are_no_collapse():
+    subject, day, y = growth_data(1.0)
+    plain, small = (pyro_em.fit(two_effects, subject, day.long(), unit * y, seed=0) for unit in (1, 1e-7))
+    assert small.params["sd"].item() == pytest.approx(1e-7 * plain.params["sd"].item(), rel=1e-3)
