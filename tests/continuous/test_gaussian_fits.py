@@ -354,3 +354,10 @@ def test_small_units_are_no_collapse():
     subject, day, y = growth_data(1.0)
     plain, small = (pyro_em.fit(two_effects, subject, day.long(), unit * y, seed=0) for unit in (1, 1e-7))
     assert small.params["sd"].item() == pytest.approx(1e-7 * plain.params["sd"].item(), rel=1e-3)
+
+
+def test_the_mean_of_precise_groups_has_a_standard_error():
+    subject, day, y = growth_data(1.0)
+    fit = pyro_em.fit(two_effects, subject, day.long(), y + 1000 * noise(40, seed=3)[subject], seed=0)
+    variance = fit.params["levels"] ** 2 / 40 + fit.params["weathers"] ** 2 / 5 + fit.params["sd"] ** 2 / 200
+    assert fit.standard_errors["mean"].item() == pytest.approx(variance.sqrt().item(), rel=0.01)

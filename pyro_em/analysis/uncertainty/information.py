@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .refitting import count_collapsed
-from .surface import LOWEST_LOG, Surface
+from .surface import LOWEST_LOG, Surface, objective_at
 
 _STEP = 0.01  # of the differences
 # One standard error costs 0.5 nats where Q is quadratic. Towards a boundary it costs next to nothing, and away a lot.
 _QUADRATIC = 0.1, 5.0
-_LEAST_SHARE = 1e-6
+_LEAST_SHARE, _FAINTEST = 1e-6, 1e-13  # that is believed as it is, and after a trial
 _MANY = 10  # directions, among which an error cannot hide by being symmetric
 _MOVED = 5e-3  # an entry takes part in a direction that moves it by this much of its own scale
 _NEAR = 0.05  # a gradient from which Newton's method can be trusted
@@ -55,6 +55,11 @@ def observed_information(surface: Surface, unit: float = 1.0) -> Information:
     directions = directions[curved]
     shares, vectors, noise = _shares(surface, directions, slope, unit)
     directions, known = vectors.T @ directions, shares > _LEAST_SHARE + 5 * noise
+    supposed = shares.maximum(noise)
+    apart = (shares > 5 * noise) | ((~known).sum() == 1)  # noise would mix several faint directions
+    if (faint := ~known & apart & (supposed > _FAINTEST) & (supposed < 10 * _LEAST_SHARE)).any():
+        shares[faint] = supposed[faint] * _borne_out(surface, directions[faint] * supposed[faint, None].rsqrt(), unit)
+        known |= faint & (shares > 0)
 
     boundary = _entries_of(surface, edge)
     loose = _moved(surface, turned[~curved], axes) | _moved(surface, directions[~known], directions)
@@ -68,6 +73,22 @@ def _is_quadratic(surface: Surface, steps: Tensor, slope: Tensor, unit: float) -
     values = surface.complete(torch.cat([surface.centre[None], surface.centre + both]))
     cost = (values[0] + both @ slope - values[1:]) / unit
     return ((cost > _QUADRATIC[0]) & (cost < _QUADRATIC[1])).view(2, len(steps)).all(0)
+
+
+def _borne_out(surface: Surface, errors: Tensor, unit: float) -> Tensor:
+    """The objective's own curvature along supposed standard errors; 0 where it is no parabola, as along a ridge.
+
+    A real share can be tiny: the mean of a mixed model with precise groups would be known well if their effects were.
+    """
+    steps = torch.tensor([0.1, -0.1, 0.3, -0.3], dtype=errors.dtype)[:, None]
+    points = torch.cat([surface.centre[None], surface.centre + (steps[..., None] * errors).flatten(0, 1)])
+    try:
+        values = objective_at(surface.plan, surface.packing.unpack(points))
+    except torch.linalg.LinAlgError:  # the model's own Cholesky, far along a ridge
+        return errors.new_zeros(len(errors))
+    costs = (values[0] - values[1:]).view(4, -1) / (0.5 * steps**2 * unit)
+    near, far = costs.view(2, 2, -1).mean(1)
+    return torch.where((near > 0.01) & ((far / near - 1).abs() < 0.05), near, 0)
 
 
 def _matter(surface: Surface, chosen: Tensor, unit: float) -> Tensor:
