@@ -21,6 +21,7 @@ from .basis import on_basis
 from .drafts import Draft, Slot, bare_term, padded
 from .entries import Pool
 from .floors import floor_factor, sample_of, spread_and_floor
+from .packing import Packing
 from .priors import log_prior_of
 
 Params = Mapping[str, Tensor]  # with a first dimension of starts
@@ -58,13 +59,19 @@ class Arguments:
         self.replay = Replay(values)
         term, family = draft.term, draft.family
         lead = 1 + len(term.scope) + len(term.shape)
-        shape = broadcast_shape(*(table.shape[1:lead] for table in self._tables(_initial(program)).values()))
+        initial = self._tables(_initial(program))
+        shape = broadcast_shape(*(table.shape[1:lead] for table in initial.values()))
         self.cells = term.cells = Cells(shape, draft.width, family.quadratic)
         term.cell = None
         if family.has_floor and term.columns is not None:
             sample, weights, items = sample_of(term, term.columns, shape, draft.plate, draft.row_weights)
             spread, floor = spread_and_floor(sample, weights, bool(draft.matrix))
-            self.cells.floor = floor.clamp(max=1e-6 * spread).view(*items, -1) * floor_factor(term)
+            floor = floor.clamp(max=1e-6 * spread).view(*items, -1) * floor_factor(term)
+            if family.quadratic:  # from below the floor, hardly any Newton step is allowed
+                start = initial["tril"].diagonal(0, -2, -1) if "tril" in initial else initial["scale"]
+                least = start.where(start > 0, math.inf).min()
+                floor = torch.where(floor > least, 1e-3 * least, floor)
+            self.cells.floor = floor
         scale = list(draft.slots.values())[-1].value
         self.can_collapse = not family.has_floor or (
             isinstance(scale, Node) and not scale.inputs.isdisjoint(program.free)
@@ -106,6 +113,11 @@ class Slopes(Arguments):
                 f"site {draft.site.name!r} depends on {slopes.shape[-1]} Gaussian values at each of {self.cells.size} "
                 'entries, which is too many. Put the latent in a plate, index it by a column, or use inference="vae".'
             )
+        if not draft.term.is_prior:
+            packing, initial = Packing(program.free), _initial(program)
+            moved = {**initial, **packing.unpack(packing.pack(initial, 1) + 0.01)}
+            here, there = (self._tables(params)["slopes"][0] for params in (initial, moved))
+            draft.term.known_slopes = torch.where(here == there, -here, 0)
 
     def _tables(self, params: Params) -> dict[str, Tensor]:
         (_, loc), (name, slot) = self.draft.slots.items()

@@ -45,6 +45,7 @@ class Affine(Term):
     slopes: tuple[Tensor, ...] = ()  # for each block, (..., its width, the length of u)
     missing: Tensor | None = None  # like `columns`
     is_prior: bool = False  # of one of the latents
+    known_slopes: Tensor | None = None  # of the residual, those that no parameter moves, if they are not in `slopes`
 
     @property
     def blocks(self) -> list[Tensor]:

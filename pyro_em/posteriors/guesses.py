@@ -40,6 +40,10 @@ def guessed(features: Sequence[Tensor], starts: int, places: int, size: int) -> 
     return guesses
 
 
+def _known_slopes(term: Affine) -> Tensor:
+    return term.slopes[-1] if term.known_slopes is None else term.known_slopes
+
+
 def standardised(term: Affine) -> tuple[Tensor, Tensor, Tensor]:
     """In deviations of the observations: those less their mean, those as they are, and the slopes that are known."""
     assert term.columns is not None
@@ -49,7 +53,7 @@ def standardised(term: Affine) -> tuple[Tensor, Tensor, Tensor]:
     centred = values - (shares * values).sum(axes)
     deviation = (shares * centred.square()).sum(axes).sqrt()
     units = torch.where(deviation > 0, 1 / deviation, 0)
-    return centred * units, values * units, term.slopes[-1][None] * units[:, None]
+    return centred * units, values * units, _known_slopes(term)[None] * units[:, None]
 
 
 def least_squares(blocks: Blocks, terms: Sequence[Affine], starts: int) -> tuple[Tensor, Tensor] | None:
@@ -60,7 +64,7 @@ def least_squares(blocks: Blocks, terms: Sequence[Affine], starts: int) -> tuple
     """
     found = []
     for term in terms:
-        if term.is_prior or not term.slopes[-1].any():
+        if term.is_prior or not _known_slopes(term).any():
             continue
         centred, values, gradient = standardised(term)
         residual = torch.cat([centred, values])

@@ -300,18 +300,20 @@ def growth_data(slopes):
     return torch.arange(40).repeat_interleave(5), days.repeat(40), y.flatten()
 
 
-def test_growth_classes_are_found_in_any_units():
+@pytest.mark.parametrize("numeric", [False, True])
+def test_growth_classes_are_found_in_any_units(numeric):
     def model(subject, day, y):
+        sd = positive("sd", 1.0) * (real("fanning", 0.0) * day).exp() if numeric else positive("sd", 1.0)
         level, slope = real("level", [0.0, 0.0]), real("slope", [0.0, 0.0])
         with pyro.plate("subjects", 40):
             kind = pyro.sample("kind", dist.Categorical(torch.ones(2)))
             effect = pyro.sample("effect", dist.Normal(level[kind], positive("spread", 1.0)))
         with pyro.plate("rows", len(y)):
-            pyro.sample("y", dist.Normal(effect[subject] + slope[kind[subject]] * day, positive("sd", 1.0)), obs=y)
+            pyro.sample("y", dist.Normal(effect[subject] + slope[kind[subject]] * day, sd), obs=y)
 
-    subject, day, y = growth_data(torch.tensor([[1.0], [-1.0]]).repeat(20, 1))
-    fit = pyro_em.fit(model, subject, day, 1000 * y, seed=0)
-    assert sorted(fit.params["slope"].tolist()) == pytest.approx([-1000, 1000], abs=200)
+    subject, day, y = growth_data(torch.tensor([[1.0], [-0.5]]).repeat(20, 1))
+    fit = pyro_em.fit(model, subject, day, 1000 * (y + 3 * (subject % 2)), seed=0)
+    assert sorted(fit.params["slope"].tolist()) == pytest.approx([-500, 1000], abs=200)
 
 
 def test_random_slopes_may_be_on_calendar_years():
@@ -361,3 +363,16 @@ def test_the_mean_of_precise_groups_has_a_standard_error():
     fit = pyro_em.fit(two_effects, subject, day.long(), y + 1000 * noise(40, seed=3)[subject], seed=0)
     variance = fit.params["levels"] ** 2 / 40 + fit.params["weathers"] ** 2 / 5 + fit.params["sd"] ** 2 / 200
     assert fit.standard_errors["mean"].item() == pytest.approx(variance.sqrt().item(), rel=0.01)
+
+
+def test_a_numeric_scale_may_start_below_its_floor():
+    def model(subject, y):
+        with pyro.plate("subjects", 40):
+            effect = positive("spread", 1.0) * pyro.sample("effect", dist.Normal(0.0, 1.0))
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(real("mean", 0.0) + effect[subject], positive("sd", 1.0)), obs=y)
+
+    subject, _, y = growth_data(0.0)
+    with pytest.warns(pyro_em.FitWarning):
+        fit = pyro_em.fit(model, subject, 1e7 * (y + 3), seed=0, max_steps=1)
+    assert fit.params["mean"].item() == pytest.approx(3e7, rel=0.2)
