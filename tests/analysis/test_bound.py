@@ -134,3 +134,16 @@ def test_the_engines_terms_are_those_of_running_the_exact_guide(model):
     found, expected = result.bound(), result.bound(guide=result.guide)
     assert (found.reconstruction, found.kl_prior) == pytest.approx((expected.reconstruction, expected.kl_prior))
     torch.testing.assert_close(found.kl_by_dimension, expected.kl_by_dimension)
+
+
+def test_a_guide_whose_elbo_is_no_bound_does_not_pass_for_the_posterior():
+    def model(x):
+        with pyro.plate("rows", len(x)), pyro.poutine.scale(scale=0.1):
+            pyro.sample("x", dist.Normal(pyro.sample("z", dist.Normal(0.0, 1.0)), 1.0), obs=x)
+
+    def unscaled(x):
+        with pyro.plate("rows", len(x)):
+            pyro.sample("z", dist.Normal(x / 2, 0.7))
+
+    with pytest.raises(ValueError, match="above the log-likelihood"):
+        fit(model, torch.linspace(-2, 2, 20)).bound(guide=unscaled)

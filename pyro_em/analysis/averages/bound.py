@@ -31,6 +31,8 @@ from ...variational.guides.proposals import propose
 from ...variational.training import checks
 from .reconstruction import expected_log_density
 
+_SLACK = 3e-4  # nats a row, as much as quadrature may be out by
+
 
 @dataclass(frozen=True)
 class Decomposition:
@@ -90,7 +92,7 @@ def bound(
             else:
                 by_dimension = answers.weighing_groups(frequencies / frequencies.mean()).divergence_by_entry()
                 answers, frequencies = answers.weighing_groups(frequencies), torch.ones(program.rows)
-            reconstruction, elbo, elbo_error = _estimated(answers, frequencies, log_likelihood)
+            reconstruction, elbo, elbo_error = _estimated(answers, frequencies, log_likelihood, error)
             amortization = amortization_gap(answers, frequencies) if math.isfinite(elbo) else math.inf
     gap = log_likelihood - elbo
     amortization = max(min(amortization, gap), 0.0)
@@ -137,8 +139,10 @@ def _answers_of(guide: Any, estimate: Estimate, program: Program, stored: Mappin
         yield answers
 
 
-def _estimated(answers: Answers, frequencies: Tensor, log_likelihood: float) -> tuple[float, float, float]:
-    """The reconstruction, the ELBO and its error. The ELBO is a lower bound, so no estimate is left above that."""
+def _estimated(
+    answers: Answers, frequencies: Tensor, log_likelihood: float, its_error: float
+) -> tuple[float, float, float]:
+    """The reconstruction, the ELBO and its error. Noise that takes the bound above the log-likelihood is cut off."""
     draws = _draws_of_the_bound(answers, frequencies)
     (reconstruction, elbo), error = draws.mean(0).tolist(), _error(draws)
     better = elbo
@@ -149,6 +153,12 @@ def _estimated(answers: Answers, frequencies: Tensor, log_likelihood: float) -> 
         drawn.pair.has_closed_form = frozenset()
         if _error(draws := _draws_of_the_bound(drawn, frequencies)) < error:
             better, error = float(draws[:, 1].mean()), _error(draws)
+    if better - log_likelihood > 8 * (error + its_error) + _SLACK * float(frequencies.sum()):
+        raise ValueError(
+            f"the guide's ELBO, {better:.3f} ± {error:.3f}, is above the log-likelihood, {log_likelihood:.3f}, so it "
+            "is no bound. Give the guide's sites the scales that they have in the model, and no auxiliary site whose "
+            "density the model does not balance."
+        )
     better = min(better, log_likelihood)
     return reconstruction + better - elbo if math.isfinite(elbo) else reconstruction, better, error
 
