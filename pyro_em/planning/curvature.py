@@ -112,7 +112,7 @@ def _by_blocks(matrix: Tensor, block: Tensor) -> Tensor:
 def _predicts(hessian: Tensor, times: Callable[[Tensor], Tensor]) -> bool:
     """Whether it gives the product with a random direction, in units that make its diagonal 1."""
     diagonal = hessian.diagonal(0, -2, -1).abs()
-    units = torch.where(diagonal > 1e-12, diagonal.rsqrt(), 0)
+    units = torch.where(diagonal > 1e-200, diagonal.rsqrt(), 1)
     direction = units * torch.randn(units.shape[1], dtype=units.dtype, generator=torch.Generator().manual_seed(0))
     errors = (times(direction) - (hessian @ direction[..., None])[..., 0]) * units
-    return bool(errors.abs().nan_to_num(1).clamp(max=1).mean() < 1e-3)
+    return bool(errors.abs().nan_to_num(1).amax(1).median() < 1e-3)  # a wild start may overflow

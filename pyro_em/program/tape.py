@@ -251,5 +251,5 @@ def _assigned(target: Tensor, index: Any, value: Any) -> Tensor:
     """`target[index] = value` as a new tensor, in a form that `vmap` takes."""
     places = torch.arange(target.numel()).reshape(target.shape)[index]
     value = torch.as_tensor(value).to(target.dtype)
-    value = value.expand(*[1] * (value.dim() - places.dim()), *places.shape)
+    value = value.expand((1,) * (value.dim() - places.dim()) + places.shape)
     return target.flatten().index_put((places.flatten(),), value.flatten()).reshape(target.shape)
