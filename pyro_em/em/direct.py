@@ -123,13 +123,11 @@ class Direct:
         self.crawled = (gain < _CRAWL) * (4 if self._passes > _ITERATIONS else int(always))
         return self._theta(free)[0] if gain > tol else None
 
-    def at_boundary(self, tol: float) -> list[str]:
-        """Words for each parameter with a spread that could as well be 0."""
+    def at_boundary(self, tol: float) -> list[tuple[str, list[int]]]:
+        """The parameter and the index of each spread that could as well be 0."""
         places = self.stuck()
         flags = torch.zeros(self.packing.size, dtype=torch.bool)
         if len(places):
             flags[places] = self.probed(places)[:, :2].amax(1) > -tol
-        found = []
-        for (name, shape), own in zip(self.packing.shapes.items(), flags.split(self.packing.sizes), strict=True):
-            found += [f"{name}{index or ''}" for index in own.view(shape).nonzero().tolist()]
-        return found
+        parts = zip(self.packing.shapes.items(), flags.split(self.packing.sizes), strict=True)
+        return [(name, index) for (name, shape), own in parts for index in own.view(shape).nonzero().tolist()]

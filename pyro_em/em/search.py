@@ -15,7 +15,7 @@ from ..program import Role
 from ..progress import Progress
 from .direct import Direct
 from .labels import relabelled
-from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Line, Rule
+from .loop import DEFAULT_MAX_STEPS, DEFAULT_TOL, Climb, Climbs, Line, Rule
 from .minibatches import Data, Held
 from .race import Race, resumed, state_of
 from .starts import central_start, data_starts
@@ -64,7 +64,8 @@ def search(
         try:
             race.run(after_round)
             state = state_of(race) if checkpoint is not None else {}
-            outcome = _outcome(plan, _in_order(race, initial))
+            winner = _in_order(race, initial)
+            outcome = _outcome(plan, winner if options.starts == 1 else _off_the_boundary(race, winner, initial))
         except KeyboardInterrupt:
             race.leader.converged, race.leader.status = False, "interrupted"
             return replace(_outcome(plan, race.leader, running=True), interrupted=True)
@@ -130,6 +131,26 @@ def _in_order(race: Race, initial: Tensor) -> Climb:
     return winner
 
 
+def _vanished(plan: Plan, climb: Climb) -> list[tuple[str, list[int]]]:
+    applies = climb.converged and plan.has_integrals and plan.program.free
+    return Direct(plan, climb.theta).at_boundary(_FLAT) if applies else []
+
+
+def _off_the_boundary(race: Race, winner: Climb, initial: Tensor) -> Climb:
+    """A numerical step from a poor start can throw a parameter onto a plateau. So try its initial value once more."""
+    plan = race.plan
+    if not plan.reasons or not (names := {name for name, _ in _vanished(plan, winner)} & plan.reasons.keys()):
+        return winner
+    first = plan.decode(initial)
+    climbs = Climbs(
+        plan, plan.encode(plan.decode(winner.theta[None]) | {name: first[name] for name in names}), race.rule
+    )
+    (other,) = climbs.all
+    while not other.status:
+        climbs.advance([other])
+    return other if other.collapsed <= winner.collapsed and other.objective > winner.objective + 10 * _FLAT else winner
+
+
 def _outcome(plan: Plan, climb: Climb, running: bool = False) -> Outcome:
     """While the fit is `running`, nothing here may need a pass over the data."""
     theta = climb.theta[None]
@@ -142,8 +163,7 @@ def _outcome(plan: Plan, climb: Climb, running: bool = False) -> Outcome:
         )
     if empty := [] if running else diagnosis.describe_empty(plan, theta):
         notes.append(f"{'; '.join(empty[:5])} are empty: no row belongs to them, so they keep their last values")
-    settled_down = climb.converged and not running and plan.has_integrals and plan.program.free
-    vanished = Direct(plan, climb.theta).at_boundary(_FLAT) if settled_down else []
+    vanished = [] if running else [f"{name}{index or ''}" for name, index in _vanished(plan, climb)]
     if vanished:
         notes.append(
             f"{', '.join(vanished[:8])} is at the boundary: the likelihood is highest where it is 0. "

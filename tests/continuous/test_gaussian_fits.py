@@ -376,3 +376,21 @@ def test_a_numeric_scale_may_start_below_its_floor():
     with pytest.warns(pyro_em.FitWarning):
         fit = pyro_em.fit(model, subject, 1e7 * (y + 3), seed=0, max_steps=1)
     assert fit.params["mean"].item() == pytest.approx(3e7, rel=0.2)
+
+
+def test_a_rate_of_decay_is_brought_back_from_its_plateau():
+    times, kinds = torch.arange(5.0), torch.arange(40) % 2
+    curves = torch.tensor([[0.0], [6.0]]) + torch.tensor([[5.0], [-3.0]]) * (-0.6 * times).exp()
+    y = 1000 * (curves[kinds] + 1.5 * noise(40, 1, seed=8) + noise(40, 5, seed=1))
+
+    def model(y):
+        levels, drops = pyro.param("levels", torch.zeros(2)), pyro.param("drops", torch.zeros(2))
+        with pyro.plate("people", len(y)):
+            kind = pyro.sample("kind", dist.Categorical(weights()))
+            level = pyro.sample("level", dist.Normal(levels[kind], positive("spread", 1.0)))
+            loc = level[:, None] + drops[kind, None] * (-positive("rate", 1.0) * times).exp()
+            pyro.sample("y", dist.Normal(loc, positive("sd", 1.0)).to_event(1), obs=y)
+
+    truth = {"levels": [0.0, 6000.0], "drops": [5000.0, -3000.0], "spread": 1500.0, "sd": 1000.0, "rate": 0.6}
+    fit, best = pyro_em.fit(model, y, seed=0), pyro_em.fit(model, y, init=truth, starts=1)
+    assert fit.log_likelihood == pytest.approx(best.log_likelihood, abs=1e-4)
