@@ -4,7 +4,7 @@ As a variance nears 0, the data tell less and less about it beside what the E-st
 on its way to that boundary and on its way out of a start that was far too small.
 """
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -80,21 +80,24 @@ class Direct:
         value = value - found.rounding  # which grows as a variance vanishes, and must not pass for a gain
         return with_derivatives(step, value, lambda: self.gradient(free, found.statistics) * self.sizes, times)
 
-    def _left_of(self, nudge: Tensor) -> Tensor:
-        """The share of each coordinate's nudge that an EM step leaves."""
-        theta = self._theta(torch.cat([self.free, self.free + nudge]))
+    @cached_property
+    def _left(self) -> Tensor:
+        """The share that an EM step leaves of a nudge to the logarithms, and of one to the other coordinates."""
+        nudges = torch.stack([_NUDGE * self.logarithmic, 1e-3 * self.sizes * ~self.logarithmic])
+        theta = self._theta(torch.cat([self.free, self.free + nudges]))
         after = self.plan.maximise(theta, self.plan.expect(theta).statistics, thorough=False)[0]
-        return self.packing.pack(self.plan.decode(after), 2).diff(dim=0)[0] / nudge
+        free = self.packing.pack(self.plan.decode(after), 3)
+        return (free[1:] - free[0]) / nudges
 
     def _adrift(self) -> bool:
         """Whether the latents absorb a move of some other coordinate, as precise groups' effects do one of the mean."""
-        return bool(((self._left_of(1e-3 * self.sizes * ~self.logarithmic) - 1).abs() < _ADRIFT).any())
+        return bool(((self._left[1] - 1).abs() < _ADRIFT).any())
 
     def stuck(self) -> Tensor:
         """The logarithms that an EM step does not bring back when they are moved."""
         if not self.logarithmic.any():
             return torch.arange(0)
-        left = self._left_of(_NUDGE * self.logarithmic)
+        left = self._left[0]
         order = left.masked_fill(~self.logarithmic | ~(left > _STUCK), 0).sort(descending=True)
         return order.indices[order.values > 0][:_MOST_PROBED]
 
